@@ -40,4 +40,4 @@ class RelativeBias(nn.Module):
         table = parameter(self, "table", nn.initializers.glorot_uniform(), shape, ("buckets", "heads"))
         distance = offset + queries - 1 - jnp.arange(queries + keys - 1)
         buckets = relative_buckets(distance, config.relative_buckets, config.relative_max_distance, self.bidirectional)
-        return constrain(jnp.take(table, buckets, axis=0).T, "heads", "length")
+        return constrain(jnp.take(table, buckets, axis=0).T, "heads", None)

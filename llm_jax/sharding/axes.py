@@ -1,7 +1,7 @@
-"""Logical axes, and the one table that maps them to the mesh."""
+"""Logical axes, and the tables that map them to the mesh."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -14,7 +14,8 @@ Axes = Sequence[str | None]
 
 TABLE: Mapping[str, tuple[str, ...]] = {
     "batch": ("data", "fsdp"),
-    "length": (),
+    "length": (),  # a row's tokens
+    "positions": (),  # the rows of a table of positions
     "embed": ("fsdp",),  # d_model in a stored matrix, gathered just before its use
     "features": (),  # d_model where each device needs all of it
     "residual": ("tensor",),  # d_model in the residual stream, which is what remat keeps
@@ -25,34 +26,61 @@ TABLE: Mapping[str, tuple[str, ...]] = {
     "vocab": ("tensor",),
     "buckets": (),
     "layers": (),
+    "experts": (),
+}
+
+# A mesh has these axes only where they are larger than 1. Each cuts the first of its logical axes that an array has.
+# So their devices all have tokens of their own, and share out the dense weights as fsdp's do.
+OPTIONAL: Mapping[str, tuple[str, ...]] = {
+    "expert": ("experts", "batch", "embed"),
+    "sequence": ("length", "embed"),
 }
 
 
-def partition_spec(axes: Axes) -> PartitionSpec:
-    """A misspelt axis is an error here; Flax's own rules would replicate it silently."""
+def mesh_axes(axes: Axes, present: Collection[str]) -> list[tuple[str, ...]]:
+    """For each logical axis of one array, the mesh axes that cut it, on a mesh whose axes are `present`.
+
+    A misspelt axis is an error here; Flax's own rules would replicate it silently.
+    """
     strange = [axis for axis in axes if axis is not None and axis not in TABLE]
     if strange:
         raise unknown("logical axis", str(strange[0]), TABLE)
-    mesh_axes = [name for axis in axes if axis for name in TABLE[axis]]
-    if len(set(mesh_axes)) < len(mesh_axes):
+    cuts = [TABLE[axis] if axis else () for axis in axes]
+    names = [name for cut in cuts for name in cut]
+    if len(set(names)) < len(names):
         raise UserError(f'The axes {tuple(axes)} would cut one array twice along one mesh axis. Make one "features".')
-    return PartitionSpec(*(None if axis is None else TABLE[axis] or None for axis in axes))
+    for name, candidates in OPTIONAL.items():
+        places = [axes.index(axis) for axis in candidates if axis in axes]
+        if name in present and places:
+            cuts[places[0]] += (name,)
+    return cuts
+
+
+def partition_spec(axes: Axes, present: Collection[str] | None = None) -> PartitionSpec:
+    """On a mesh whose axes are `present`, by default the current one."""
+    if present is None:
+        present = jax.sharding.get_abstract_mesh().axis_names
+    return PartitionSpec(*(cut or None for cut in mesh_axes(axes, present)))
 
 
 def sharding(axes: Axes, mesh: Mesh | AbstractMesh) -> NamedSharding:
-    return NamedSharding(mesh, partition_spec(axes))
+    return NamedSharding(mesh, partition_spec(axes, mesh.axis_names))
 
 
 def constrain(array: jax.Array, *axes: str | None) -> jax.Array:
     """Lays `array` out on the current mesh. Outside `jax.set_mesh` there is nothing to lay it on."""
+    if "length" in axes and array.shape[axes.index("length")] < shards("length"):  # such as one token being decoded
+        axes = tuple(None if axis == "length" else axis for axis in axes)
     spec = partition_spec(axes)
     return array if jax.sharding.get_abstract_mesh().empty else jax.lax.with_sharding_constraint(array, spec)
 
 
-def shards(axis: str) -> int:
-    """How many pieces the current mesh cuts a logical axis into."""
-    sizes = jax.sharding.get_abstract_mesh().shape
-    return math.prod(sizes.get(name, 1) for name in TABLE[axis])
+def shards(axis: str, sizes: Mapping[str, int] | None = None) -> int:
+    """How many pieces a mesh of these `sizes`, by default the current one, cuts a logical axis into at most."""
+    if sizes is None:
+        sizes = jax.sharding.get_abstract_mesh().shape
+    (cut,) = mesh_axes([axis], sizes)
+    return math.prod(sizes.get(name, 1) for name in cut)
 
 
 def is_annotated(leaf: Any) -> bool:

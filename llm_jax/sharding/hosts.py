@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax._src.distributed import global_state  # Its key-value store has no public name.
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from llm_jax.sharding.axes import sharding
+from llm_jax.sharding.axes import sharding, shards
 
 _largest = jax.jit(jnp.max)
 _meetings: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
@@ -81,7 +81,14 @@ def local_rows(mesh: Mesh, batch_size: int) -> np.ndarray:
     return np.unique(np.concatenate([rows[index] for index in indices]))
 
 
+def batch_sharding(shape: tuple[int, ...], mesh: Mesh | AbstractMesh) -> NamedSharding:
+    """A program's arguments need equal parts. Other rows, such as T5's 114 targets, go in whole and are cut inside."""
+    is_divided = shape[1] % shards("length", mesh.shape) == 0
+    return sharding(["batch", "length" if is_divided else None], mesh)
+
+
 def global_batch(local: dict[str, np.ndarray], mesh: Mesh, batch_size: int) -> dict[str, jax.Array]:
-    """Puts this host's `local_rows` on its devices, as parts of arrays over the whole mesh."""
+    """Puts this host's `local_rows`, which are whole, on its devices, as parts of arrays over the whole mesh."""
     shapes = {name: (batch_size, array.shape[1]) for name, array in local.items()}
-    return jax.make_array_from_process_local_data(sharding(["batch", "length"], mesh), local, shapes)
+    shardings = {name: batch_sharding(shape, mesh) for name, shape in shapes.items()}
+    return jax.make_array_from_process_local_data(shardings, local, shapes)
