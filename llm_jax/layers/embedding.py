@@ -22,7 +22,8 @@ class Embedding(nn.Module):
 
     def __call__(self, ids: jax.Array) -> jax.Array:
         # A lookup in a table cut along both axes would make the partitioner replicate its result.
-        table = constrain(self.table, self.row_axis, "features")
+        row_axis = None if self.row_axis == "length" else self.row_axis  # Any token may have any position.
+        table = constrain(self.table, row_axis, "features")
         return constrain(jnp.take(table, ids, axis=0), "batch", "length", "features")
 
 

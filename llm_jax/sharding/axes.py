@@ -14,8 +14,7 @@ Axes = Sequence[str | None]
 
 TABLE: Mapping[str, tuple[str, ...]] = {
     "batch": ("data", "fsdp"),
-    "length": (),  # a row's tokens
-    "positions": (),  # the rows of a table of positions
+    "length": (),
     "embed": ("fsdp",),  # d_model in a stored matrix, gathered just before its use
     "features": (),  # d_model where each device needs all of it
     "residual": ("tensor",),  # d_model in the residual stream, which is what remat keeps
@@ -33,7 +32,7 @@ TABLE: Mapping[str, tuple[str, ...]] = {
 # So their devices all have tokens of their own, and share out the dense weights as fsdp's do.
 OPTIONAL: Mapping[str, tuple[str, ...]] = {
     "expert": ("experts", "batch", "embed"),
-    "sequence": ("length", "embed"),
+    "sequence": ("embed", "length"),  # A table of positions has both, and is cut as the other weights are.
 }
 
 
