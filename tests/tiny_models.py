@@ -11,7 +11,7 @@ from llm_jax.interchange.hf_export import export
 from llm_jax.models.build import annotated_params, preset
 from llm_jax.ops.tuning import tuning
 from llm_jax.sharding.axes import place
-from llm_jax.sharding.mesh import NAMES, MeshConfig, make_mesh
+from llm_jax.sharding.mesh import MeshConfig, make_mesh
 from llm_jax.tokenizers.vocabulary import train_tokenizer
 
 SHAPE = {"num_layers": 2, "d_model": 32, "num_heads": 2, "d_ff": 48, "vocab_size": 370, "max_length": 192}
@@ -36,7 +36,8 @@ def mesh_of(data=1, fsdp=1, tensor=1):
 
 
 def abstract_mesh(config, device=None):
-    return jax.sharding.AbstractMesh(config.sizes, NAMES, (jax.sharding.AxisType.Auto,) * 3, abstract_device=device)
+    axis_types = (jax.sharding.AxisType.Auto,) * len(config.names)
+    return jax.sharding.AbstractMesh(config.sizes, config.names, axis_types, abstract_device=device)
 
 
 def described(kind):
