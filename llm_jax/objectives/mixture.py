@@ -110,6 +110,7 @@ class Mixture:
             unknown=sum(part.unknown for part in parts),
             examples=sum(part.examples for part in parts),
             cut=sum(part.cut for part in parts),
+            left_out=sum(part.left_out for part in parts),
         )
         for objective in self.train:
             part = parts[self.objectives.index(objective)]

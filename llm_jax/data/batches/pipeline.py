@@ -148,7 +148,10 @@ class TrainingData:
         unknown = opened.unknown / opened.tokens
         lines.append(("tokenizer", f"{self.tokenizer.vocab_size:,} ids; {unknown:.2%} of the tokens are unknown"))
         if opened.examples:
-            lines.append(("cut", f"{opened.cut:,} of {opened.examples:,} examples are cut by the length"))
+            cut = f"{opened.cut:,} of {opened.examples:,} examples are cut by the length"
+            if opened.left_out:
+                cut += f"; {opened.left_out:,} of them have nothing left to learn, and are left out"
+            lines.append(("cut", cut))
         given, target = _first_example(self.batch(0, slice(1)))
         if len(given):
             return [*lines, ("input", self.show(given)), ("target", self.show(target))]
@@ -237,11 +240,13 @@ def _first_example(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         nothing = row["tokens"][:0]
         return row.get("inputs", nothing), _counted_targets(row)
     in_first = row["segments"] == 1
-    target = row["targets"][in_first & (row["weights"] > 0)]
+    is_learned = in_first & (row["weights"] > 0)
+    start = int(is_learned.argmax())
+    learned_in_a_row = np.logical_and.accumulate(is_learned[start:])  # A conversation goes on after its first answer.
+    target = row["targets"][start:][learned_in_a_row]
     if "inputs" in row:
         return row["inputs"][row["input_segments"] == 1], target
-    prompt_length = in_first.sum() - len(target) + 1
-    return row["tokens"][:prompt_length], target
+    return row["tokens"][: start + 1], target
 
 
 def _join(parts: Sequence[Batch]) -> Batch:

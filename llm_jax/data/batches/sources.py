@@ -37,7 +37,8 @@ class OpenedSources:
     tokens: int = 0
     unknown: int = 0
     examples: int = 0
-    cut: int = 0
+    cut: int = 0  # examples that were too long
+    left_out: int = 0  # those of them that had nothing left to learn
 
 
 def name_of(source: Source) -> str:
