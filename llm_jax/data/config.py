@@ -11,7 +11,8 @@ from llm_jax.settings.schema import Idle, Positive, Settings, Share, Size
 DEFAULT_CORPUS = "python-docs"
 DEFAULT_TOKENIZER = "bpe:8192"
 SUITE_NAMES = ("glue", "superglue")  # Each stands for several sources.
-READER_VERSION = 2  # The rules by which files become text. docs/data.md lists what version 1 does otherwise.
+READER_VERSION = 3  # The rules by which files become ids. docs/data.md lists what earlier versions do otherwise.
+CORPUS_VERSION = 2  # The last that read corpora otherwise, and so the one that they are prepared by.
 
 
 def stored_reader_version(record: dict[str, Any], source: str | Path) -> int:

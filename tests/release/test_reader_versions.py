@@ -144,6 +144,6 @@ def test_a_stored_run_of_version_2_goes_on_inside_its_corpus(stored_run, capsys)
 
 
 def test_a_later_version_is_refused(stored_run):
-    stored_run.write(stored_run.read_config() | {"reader_version": 3}, None)
-    with pytest.raises(UserError, match=r"reader version 3.*Upgrade"):
+    stored_run.write(stored_run.read_config() | {"reader_version": 4}, None)
+    with pytest.raises(UserError, match=r"reader version 4.*Upgrade"):
         llm_jax.open_data("recipe.yaml")

@@ -34,7 +34,7 @@ def prepare(
 ) -> None:
     """Tokenise a corpus once, for `train` to read as data.train=OUT."""
     from llm_jax import storage
-    from llm_jax.data.config import READER_VERSION
+    from llm_jax.data.config import CORPUS_VERSION
     from llm_jax.data.readers.corpus import find_files, is_prepared
     from llm_jax.data.store.ownership import reader_version_of, require_ours
     from llm_jax.data.store.prepare import prepare as write
@@ -47,7 +47,7 @@ def prepare(
     folder = storage.path(out)
     require_ours(folder)
     version = reader_version_of(folder)
-    if version < READER_VERSION:
+    if version < CORPUS_VERSION:
         terminal.note(f"{folder} was begun with reader version {version}, and keeps it. A new folder gets the newest.")
     found: list[storage.AnyPath] = find_files(files, version, keep_absent=parts > 1)
     if is_prepared(folder):  # A glob may have caught the output of the last attempt.

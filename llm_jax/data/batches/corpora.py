@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from llm_jax.data.batches.run_data import RunData
 from llm_jax.data.batches.sources import DEFAULT_HOLDOUT, Batch, OpenedSources, RowSource, name_of
 from llm_jax.data.batches.windows import Passages, Window, WindowRows
-from llm_jax.data.config import DataConfig
+from llm_jax.data.config import CORPUS_VERSION, DataConfig
 from llm_jax.data.store.cache import cached_tokenizer, cached_tokens
 from llm_jax.data.store.token_store import TokenStore, read_plan, stored_tokenizer
 from llm_jax.errors import UserError
@@ -27,7 +27,7 @@ def corpus_tokenizer(kind: str, data: RunData) -> Tokenizer:
     paths = list(by_place.values())
     prepared = [path for path in paths if path.is_dir()]
     if not prepared:
-        return cached_tokenizer(kind, paths, data.column, data.reader_version)
+        return cached_tokenizer(kind, paths, data.column, min(data.reader_version, CORPUS_VERSION))
     if read_plan(prepared[0])["trained"] != kind and data.tokenizer:
         raise _other_tokenizer(prepared[0])
     return stored_tokenizer(prepared[0])
@@ -77,7 +77,7 @@ def _open_store(paths: Sequence[AnyPath], tokenizer: Tokenizer, data: RunData) -
         if stored_tokenizer(folder).fingerprint != tokenizer.fingerprint:
             raise _other_tokenizer(folder)
     if files:
-        folders.append(cached_tokens(files, tokenizer, data.column, data.reader_version))
+        folders.append(cached_tokens(files, tokenizer, data.column, min(data.reader_version, CORPUS_VERSION)))
     return TokenStore(folders)
 
 

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from typing import Any
 
 from llm_jax import storage, terminal
-from llm_jax.data.config import READER_VERSION, stored_reader_version
+from llm_jax.data.config import CORPUS_VERSION, stored_reader_version
 from llm_jax.data.readers.corpus import LOCKS, PLAN, cache_folder, checksums, digest, is_prepared, stamp
 from llm_jax.data.store.pages import Damaged, read_record
 from llm_jax.data.store.token_store import RECORDS_AT_ONCE, record_paths
@@ -64,7 +64,7 @@ def reader_version_of(out: AnyPath) -> int:
     """The version that the data in `out` was begun with, so that all its shards are read alike."""
     plan = _whole_record(out / PLAN)
     records = [plan] if plan else shard_records(out)
-    return stored_reader_version(records[0], str(out)) if records else READER_VERSION
+    return stored_reader_version(records[0], str(out)) if records else CORPUS_VERSION
 
 
 def describe_inputs(files: Sequence[AnyPath], column: str) -> dict[str, str]:

@@ -9,7 +9,7 @@ from typing import Any
 from rich.progress import Progress
 
 from llm_jax import terminal
-from llm_jax.data.config import READER_VERSION
+from llm_jax.data.config import CORPUS_VERSION
 from llm_jax.data.readers import compression
 from llm_jax.data.readers.corpus import some_of
 from llm_jax.data.store.ownership import locked, writing_to
@@ -29,7 +29,7 @@ def prepare(
     out: AnyPath,
     column: str = "text",
     part: tuple[int, int] = (1, 1),
-    version: int = READER_VERSION,
+    version: int = CORPUS_VERSION,
     max_tokens: int | None = None,
 ) -> None:
     """Tokenises part (k, n) of the files into `out`, which is ours. A string names a tokenizer to train on them all.
