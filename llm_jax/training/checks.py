@@ -45,7 +45,7 @@ def require_room_for_a_step(recipe: Recipe, mesh: Mesh) -> None:
     if recipe.fit_vocabulary:  # Its size is not known yet, so count none.
         recipe = recipe.replace(model=recipe.model.replace(vocab_size=128 * mesh.shape["tensor"]))
     state = abstract_state(recipe, mesh)
-    needed = bytes_per_device(state) + bytes_per_device(state["params"])
+    needed = bytes_per_device(state) + bytes_per_device(state["params"])  # Only what is trained has a gradient.
     require_room("This model, with its gradients and optimizer state,", needed, mesh)
     # The least that any step holds: the batch's ids and weights, and one layer's input for a microbatch.
     tokens = recipe.batch_size * recipe.length

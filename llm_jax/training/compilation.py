@@ -9,19 +9,25 @@ from jax.sharding import Mesh
 from llm_jax import terminal
 from llm_jax.errors import RunError
 from llm_jax.layers.config import Execution
+from llm_jax.models.loss import Arrays
 from llm_jax.ops.attention import Kernel
 from llm_jax.sharding import hosts
 from llm_jax.sharding.memory import SMALLER_STEP, device_capacity, require_room
 from llm_jax.training.auto.step_settings import settings_to_try
 from llm_jax.training.execution import execution_of
 from llm_jax.training.recipes.recipe import Recipe
-from llm_jax.training.step import trace_train_step
+from llm_jax.training.state import State, changing_part, fixed_part
+from llm_jax.training.step import Controls, Metrics, trace_train_step
 
 
 class CompiledStep(NamedTuple):
     recipe: Recipe  # with nothing left to `auto`
     execution: Execution
     train: jax.stages.Compiled
+
+    def advance(self, state: State, batch: Arrays, controls: Controls) -> tuple[State, Metrics]:
+        changed, metrics = self.train(changing_part(state), batch, controls, **fixed_part(state))
+        return changed | fixed_part(state), metrics
 
 
 def compile_step(recipe: Recipe, mesh: Mesh, kernels: Mapping[str, Kernel] | None = None) -> CompiledStep:

@@ -32,6 +32,11 @@ def compute_type(recipe: Recipe) -> jnp.dtype:
     return jnp.dtype("bfloat16" if recipe.precision == "float8" else settle_precision(recipe.precision))
 
 
+def frozen_type(recipe: Recipe) -> jnp.dtype:
+    """That in which frozen matrices are held."""
+    return compute_type(recipe) if recipe.frozen_precision == "auto" else jnp.dtype(recipe.frozen_precision)
+
+
 def scans_layers(recipe: Recipe, remat: Remat, platform: str) -> bool:
     """Except on a TPU, a scan copies each layer's weights and activations in and out, for up to a quarter of a step."""
     if recipe.scan_layers is not None:

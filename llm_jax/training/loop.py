@@ -35,7 +35,7 @@ def run_steps(
             with contextlib.ExitStack() as launch:
                 for hook in hooks:
                     launch.enter_context(hook.around_launch(number))
-                state, metrics = step.train(state, batch, controls)
+                state, metrics = step.advance(state, batch, controls)
             if recipe.optimizer.follows_schedule:
                 metrics["learning_rate"] = controls.learning_rate
             unread.append((number, metrics, data_wait))

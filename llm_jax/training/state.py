@@ -8,31 +8,67 @@ from jax.sharding import AbstractMesh, Mesh
 
 from llm_jax.models.build import annotated_params, init_params
 from llm_jax.models.transformer import Params
+from llm_jax.settings.overrides import merge
 from llm_jax.sharding.axes import place
+from llm_jax.training.execution import frozen_type
 from llm_jax.training.recipes.recipe import Recipe
 
-State = dict[str, Any]  # {"params": ..., "optimizer": ...}
+State = dict[str, Any]  # {"params": the trained weights, "optimizer": ...}, and "frozen" if the recipe freezes any
+FROZEN = "frozen"
 
 
 def annotated_state(recipe: Recipe) -> State:
-    params = annotated_params(recipe.model)
-    return {"params": params, "optimizer": recipe.optimizer.annotated_state(params)}
+    """The type of the frozen weights is that for the current mesh's chips."""
+    params = recipe.partition.annotated_trained()
+    state = {"params": params, "optimizer": recipe.optimizer.annotated_state(params)}
+    return state | {FROZEN: recipe.partition.annotated_frozen(frozen_type(recipe))} if recipe.freezes else state
 
 
 def abstract_state(recipe: Recipe, mesh: Mesh | AbstractMesh) -> State:
     """Shapes with shardings; nothing is allocated."""
-    return place(annotated_state(recipe), mesh)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return place(annotated_state(recipe), mesh)
+
+
+def changing_part(state: State) -> State:
+    """What a step replaces, and a checkpoint holds."""
+    return {name: tree for name, tree in state.items() if name != FROZEN}
+
+
+def fixed_part(state: State) -> State:
+    return {name: tree for name, tree in state.items() if name == FROZEN}
+
+
+def model_params(recipe: Recipe, state: State) -> Params:
+    """What the model is applied to: the trained weights and the frozen ones in one tree."""
+    return recipe.partition.join(state["params"], state.get(FROZEN, {}))
 
 
 def shardings_of(abstract: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf.sharding, abstract)
 
 
+def new_model(recipe: Recipe, mesh: Mesh) -> Params:
+    """Random weights, without adapters."""
+    shardings = shardings_of(place(annotated_params(recipe.model), mesh))
+    return jax.jit(functools.partial(init_params, recipe.model), out_shardings=shardings)(jax.random.key(recipe.seed))
+
+
 def initial_state(recipe: Recipe, mesh: Mesh, params: Params | None = None) -> State:
-    """Created already sharded: no device ever holds more than its part."""
+    """From a whole model's `params`, or new ones. Created already sharded: no device ever holds more than its part."""
     abstract = abstract_state(recipe, mesh)
-    shardings = shardings_of(abstract)
-    if params is None:
-        initialise = jax.jit(functools.partial(init_params, recipe.model), out_shardings=shardings["params"])
-        params = initialise(jax.random.key(recipe.seed))
-    return {"params": params, "optimizer": jax.jit(recipe.optimizer.init, out_shardings=shardings["optimizer"])(params)}
+    params = new_model(recipe, mesh) if params is None else params
+    state = _divided(recipe, params, abstract) if recipe.freezes else {"params": params}
+    initialise = jax.jit(recipe.optimizer.init, out_shardings=shardings_of(abstract["optimizer"]))
+    return state | {"optimizer": initialise(state["params"])}
+
+
+def _divided(recipe: Recipe, base: Params, abstract: State) -> State:
+    trained, frozen = recipe.partition.split(base)
+    adapters = jax.jit(recipe.partition.new_adapters)(jax.random.key(recipe.seed))
+    return {"params": held_as(merge(trained, adapters), abstract["params"]), FROZEN: held_as(frozen, abstract[FROZEN])}
+
+
+def held_as(arrays: Any, abstract: Any) -> Any:
+    """An array that has its type and its layout already is not copied."""
+    return jax.tree.map(lambda array, leaf: jax.device_put(array.astype(leaf.dtype), leaf.sharding), arrays, abstract)

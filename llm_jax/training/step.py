@@ -11,7 +11,7 @@ import optax
 from jax.sharding import AbstractMesh, Mesh
 
 from llm_jax.layers.config import Execution
-from llm_jax.models.build import annotated_params, build
+from llm_jax.models.build import build
 from llm_jax.models.loss import Arrays, LossSums, loss_sums, summed_cross_entropy
 from llm_jax.models.transformer import Params
 from llm_jax.ops.attention import Kernel
@@ -20,7 +20,7 @@ from llm_jax.sharding.axes import constrain, place, sharding
 from llm_jax.training.auto.step_settings import settings_to_try
 from llm_jax.training.execution import execution_of
 from llm_jax.training.recipes.recipe import Recipe
-from llm_jax.training.state import State, abstract_state, shardings_of
+from llm_jax.training.state import State, abstract_state, changing_part, fixed_part, shardings_of
 
 Metrics = dict[str, jax.Array]
 
@@ -48,11 +48,14 @@ def _microbatches(tree: Any, count: int) -> Any:
 
 
 def train_step(
-    recipe: Recipe, execution: Execution, state: State, batch: Arrays, controls: Controls
+    recipe: Recipe, execution: Execution, state: State, batch: Arrays, controls: Controls, frozen: Params | None = None
 ) -> tuple[State, Metrics]:
-    """Sums losses and gradients over microbatches and devices, and divides once by the number of targets."""
+    """Sums losses and gradients over microbatches and devices, and divides once by the number of targets.
+
+    `frozen` stands apart from `state`, since the step takes over the buffers of that.
+    """
     key = jax.random.fold_in(jax.random.key(controls.seed), controls.step)
-    gradient_sums, loss_totals = _summed_gradients(recipe, execution, state["params"], batch, key)
+    gradient_sums, loss_totals = _summed_gradients(recipe, execution, state["params"], frozen or {}, batch, key)
     with jax.named_scope("optimizer"):
         targets = jnp.maximum(batch["weights"].sum(), 1)
         totals = loss_totals | {"gradient_norm": optax.tree.norm(gradient_sums)}
@@ -65,14 +68,14 @@ def train_step(
 
 
 def _summed_gradients(
-    recipe: Recipe, execution: Execution, params: Params, batch: Arrays, key: jax.Array
+    recipe: Recipe, execution: Execution, params: Params, frozen: Params, batch: Arrays, key: jax.Array
 ) -> tuple[Params, Metrics]:
-    module = build(recipe.model, execution)
-    layout = shardings_of(place(annotated_params(recipe.model), jax.sharding.get_abstract_mesh()))
+    module, partition = build(recipe.model, execution), recipe.partition
+    layout = shardings_of(place(partition.annotated_trained(), jax.sharding.get_abstract_mesh()))
 
     def sums(part: Arrays, rows: jax.Array) -> tuple[Params, Metrics]:
         def total(params: Params) -> LossSums:
-            return loss_sums(module, params, part, key, recipe.z_loss, rows)
+            return loss_sums(module, partition.join(params, frozen), part, key, recipe.z_loss, rows)
 
         gradients, losses = jax.grad(total, has_aux=True)(params)
         return jax.lax.with_sharding_constraint(gradients, layout), losses
@@ -89,8 +92,11 @@ def _summed_gradients(
     return gradients, jax.tree.map(jnp.sum, losses)
 
 
-def eval_step(recipe: Recipe, execution: Execution, params: Params, batch: Arrays) -> jax.Array:
+def eval_step(
+    recipe: Recipe, execution: Execution, params: Params, batch: Arrays, frozen: Params | None = None
+) -> jax.Array:
     """The batch's summed cross-entropy and its number of targets."""
+    params = recipe.partition.join(params, frozen or {})
     nats = functools.partial(summed_cross_entropy, build(recipe.model, execution), params)
     with exact_in_float32(execution.dtype):
         sums = jax.lax.map(nats, _microbatches(batch, recipe.microbatches))
@@ -111,7 +117,7 @@ def trace_train_step(
     controls = Controls(step=scalar(np.int32), seed=scalar(np.uint32), learning_rate=scalar(np.float32))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         execution = execution_of(recipe, kernels)
-        layouts = (shardings_of(state), replicated)
+        layouts = (shardings_of(changing_part(state)), replicated)
         step = jax.jit(functools.partial(train_step, recipe, execution), donate_argnums=0, out_shardings=layouts)
         with exact_in_float32(execution.dtype):
-            return step.trace(state, batch, controls)
+            return step.trace(changing_part(state), batch, controls, **fixed_part(state))

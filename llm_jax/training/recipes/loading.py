@@ -104,7 +104,8 @@ def _as_written(recipe: Recipe, changes: dict[str, Any]) -> dict[str, Any]:
     origin = recipe._origin
     now = recipe.model_dump()
     set_in_python = [key for key in now if key not in origin.loaded or origin.loaded[key] != now[key]]
-    values = {key: value for key, value in origin.written.items() if key not in set_in_python}
+    removed = origin.loaded.keys() - now.keys()
+    values = {key: value for key, value in origin.written.items() if key not in (*set_in_python, *removed)}
     values |= recipe.model_dump(include=set(set_in_python), exclude_unset=True)
     if "model" not in set_in_python:
         return values

@@ -11,6 +11,8 @@ from llm_jax.data.config import DataConfig
 from llm_jax.errors import unknown
 from llm_jax.models.build import sharded_dimensions
 from llm_jax.models.config import ModelConfig
+from llm_jax.models.freezing.config import LoraConfig, Names
+from llm_jax.models.freezing.partition import Partition, partition_of
 from llm_jax.objectives.base import BatchShapes, Objective, RowSpec
 from llm_jax.objectives.mixture import Mixture
 from llm_jax.ops.attention import Kernel
@@ -34,6 +36,7 @@ LIMITS = {
     **dict.fromkeys(("model.max_length", "model.relative_max_distance"), 2**30),
 }
 AUTO_KEYS = ("remat", "microbatches")
+FREEZING_KEYS = ("lora", "freeze", "frozen_precision")
 
 
 class CheckpointConfig(Settings):
@@ -92,6 +95,9 @@ class Recipe(Settings):
     fit_vocabulary: bool = False  # model.vocab_size becomes the tokenizer's
     init_from: str | None = None
     fork_from: str | None = None  # a run's checkpoint, from whose step and whole state this run goes on
+    lora: LoraConfig | None = None
+    freeze: Names = ()
+    frozen_precision: Literal["auto", "float32", "bfloat16"] = "auto"  # auto: the type that the step computes in
     data: DataConfig = pydantic.Field(default_factory=DataConfig)
     objective: pydantic.SerializeAsAny[Objective]
     optimizer: pydantic.SerializeAsAny[Optimizer] = pydantic.Field(default_factory=lambda: Optimizer.parse({}))
@@ -140,6 +146,12 @@ class Recipe(Settings):
         """So that a stored run chooses again, for the devices that it resumes on."""
         return "auto" if field.field_name in self.left_to_auto else value
 
+    @pydantic.model_serializer(mode="wrap")
+    def _leave_out_unused_keys(self, serialize: pydantic.SerializerFunctionWrapHandler) -> Any:
+        """A run that trains every weight stores no word of freezing."""
+        values = serialize(self)
+        return values if self.freezes else {key: value for key, value in values.items() if key not in FREEZING_KEYS}
+
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
         for key, limit in LIMITS.items():
@@ -159,6 +171,8 @@ class Recipe(Settings):
             raise ValueError(f"length = {self.length}, but the model has learned {self.model.max_length} positions.")
         _ = self.batch_shapes  # An objective that does not suit the model or the length is refused here.
         self.mixture.refuse_idle_keys(self.row_spec)
+        if self.freezes:
+            _ = self.partition  # It refuses a name that matches nothing.
         return self
 
     @pydantic.model_validator(mode="wrap")
@@ -175,6 +189,8 @@ class Recipe(Settings):
         idle = self.mixture.idle_recipe_keys(self.row_spec)
         if self.fit_vocabulary:
             idle["model.vocab_size"] = Idle("while fit_vocabulary is true", released=True)
+        if not self.freezes:
+            idle["frozen_precision"] = Idle("without lora or freeze")
         return idle
 
     def replace(self, **changes: Any) -> Self:
@@ -211,6 +227,16 @@ class Recipe(Settings):
     def given_step_settings(self) -> dict[str, Any]:
         """Those of `remat` and `microbatches` that are given."""
         return {key: getattr(self, key) for key in AUTO_KEYS if key in self.model_fields_set}
+
+    @property
+    def freezes(self) -> bool:
+        """Whether some weights are taken from a base model, and left as they are."""
+        return bool(self.lora or self.freeze)
+
+    @property
+    def partition(self) -> Partition:
+        """Which weights are trained, and which are frozen."""
+        return partition_of(self.model, self.lora, self.freeze)
 
     @property
     def run(self) -> AnyPath:

@@ -1,0 +1,1 @@
+"""Training fewer weights: names for parts of the tree, adapters, and the division into trained and frozen."""
