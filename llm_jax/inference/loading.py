@@ -19,7 +19,7 @@ from llm_jax.runs.stored_model import StoredModel, open_model
 from llm_jax.sharding import compilation_cache
 from llm_jax.sharding.hardware import devices_in_node
 from llm_jax.sharding.hosts import is_leader
-from llm_jax.sharding.mesh import NAMES, MeshConfig, all_meshes, make_mesh, mesh_from, slice_count
+from llm_jax.sharding.mesh import ALL_NAMES, NAMES, MeshConfig, all_meshes, make_mesh, mesh_from, slice_count
 from llm_jax.sharding.target import settle_precision
 from llm_jax.tokenizers.tokenizer import Tokenizer
 
@@ -89,8 +89,8 @@ def choose_mesh(config: ModelConfig, wanted: Mesh | Mapping[str, int] | None = N
     devices, dimensions = jax.device_count(), sharded_dimensions(config)
     if isinstance(wanted, Mesh):
         sizes = MeshConfig.parse(dict.fromkeys(NAMES, 1) | dict(wanted.shape), "mesh").resolve(wanted.size, dimensions)
-        order = [wanted.axis_names.index(name) for name in NAMES if name in wanted.axis_names]
-        return mesh_from(wanted.devices.transpose(order).reshape(sizes.sizes))
+        order = [wanted.axis_names.index(name) for name in ALL_NAMES if name in wanted.axis_names]
+        return mesh_from(wanted.devices.transpose(order).reshape(sizes.sizes), sizes.names)
     if wanted:
         return make_mesh(MeshConfig.parse(dict(wanted), "mesh").resolve(devices, dimensions))
     # fsdp would gather every weight for every token, so tensor comes first, as far as one host reaches.

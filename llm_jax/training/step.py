@@ -17,6 +17,7 @@ from llm_jax.models.transformer import Params
 from llm_jax.ops.attention import Kernel
 from llm_jax.ops.matmul import exact_in_float32
 from llm_jax.sharding.axes import constrain, place, sharding
+from llm_jax.sharding.hosts import batch_sharding
 from llm_jax.training.auto.step_settings import settings_to_try
 from llm_jax.training.execution import execution_of
 from llm_jax.training.recipes.recipe import Recipe
@@ -110,7 +111,7 @@ def trace_train_step(
     recipe = settings_to_try(recipe, mesh, kernels)[0]
     state, replicated = abstract_state(recipe, mesh), sharding([], mesh)
     batch = {
-        name: jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(["batch", "length"], mesh))
+        name: jax.ShapeDtypeStruct(shape, dtype, sharding=batch_sharding(shape, mesh))
         for name, (shape, dtype) in recipe.batch_shapes.items()
     }
     scalar = functools.partial(jax.ShapeDtypeStruct, (), sharding=replicated)

@@ -49,7 +49,8 @@ def read_recipe(
         borrows = named.copied or ("run_dir" in inherited and "run_dir" not in named.values)
         borrowed_run_dir = str(values["run_dir"]) if borrows else None
     # Under a recipe's `mesh: auto`, the planner fills in the sizes that the changes leave open.
-    gives_some_sizes = 0 < len(group(changes, "mesh")) < len(NAMES)
+    given_sizes = set(group(changes, "mesh"))
+    gives_some_sizes = bool(given_sizes) and not given_sizes.issuperset(NAMES)
     partly_auto = is_auto(values) and gives_some_sizes
     written = apply_changes(values, changes)
     auto_mesh = is_auto(written) or partly_auto

@@ -269,4 +269,5 @@ class Recipe(Settings):
     @property
     def sharded_dimensions(self) -> Dimensions:
         rows = "batch_size" if self.microbatches == 1 else "batch_size / microbatches"
-        return {**sharded_dimensions(self.model), rows: (self.batch_size // self.microbatches, "batch")}
+        batch = {rows: (self.batch_size // self.microbatches, "batch"), "length": (self.length, "length")}
+        return {**sharded_dimensions(self.model), **batch}

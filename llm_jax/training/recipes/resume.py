@@ -29,6 +29,8 @@ def differences(stored: dict[str, Any], recipe: Recipe, fingerprints: dict[str, 
     earlier = stored_recipe(stored, recipe.run_dir)
     before = flatten(earlier.model_dump(mode="json") | {"fingerprints": stored.get("fingerprints", {})})
     now = flatten(recipe.model_dump(mode="json") | {"fingerprints": fingerprints})
+    before["mesh.expert"], now["mesh.expert"] = earlier.mesh.expert, recipe.mesh.expert  # A dump leaves out a 1.
+    before["mesh.sequence"], now["mesh.sequence"] = earlier.mesh.sequence, recipe.mesh.sequence
     if any(source.objective for source in earlier.data.train + recipe.data.train):
         before, now = before | _objectives_by_source(earlier), now | _objectives_by_source(recipe)
     return {
