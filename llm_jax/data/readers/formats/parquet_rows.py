@@ -40,9 +40,22 @@ def read_parquet_rows(path: AnyPath, wanted: set[str], version: int) -> Iterator
 
 def rows_as_written(batch: Any) -> Iterator[dict[str, Any]]:
     names = batch.schema.names
-    columns = [[_as_written(scalar) for scalar in column] for column in batch.columns]
+    columns = [
+        column.to_pylist() if _is_plain(column.type) else [_as_written(scalar) for scalar in column]
+        for column in batch.columns
+    ]
     for cells in zip(*columns, strict=True):
         yield cells_by_name(list(zip(names, cells, strict=True)))
+
+
+def _is_plain(kind: Any) -> bool:
+    """Whether Python's own types hold its cells as written. pyarrow makes those several times as fast."""
+    if pyarrow.types.is_struct(kind):
+        has_distinct_names = len({field.name for field in kind}) == kind.num_fields
+        return has_distinct_names and all(_is_plain(field.type) for field in kind)
+    if pyarrow.types.is_list(kind) or pyarrow.types.is_large_list(kind):
+        return _is_plain(kind.value_type)
+    return pyarrow.types.is_string(kind) or pyarrow.types.is_large_string(kind) or pyarrow.types.is_integer(kind)
 
 
 def _as_written(scalar: Any) -> Any:

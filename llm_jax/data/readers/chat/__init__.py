@@ -1,0 +1,1 @@
+"""Conversations as a kind of task."""
