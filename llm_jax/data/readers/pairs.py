@@ -7,7 +7,7 @@ from llm_jax.data.readers.example import Example
 from llm_jax.data.readers.row import Row
 from llm_jax.data.readers.task import Task
 from llm_jax.data.readers.task_kind import EncodedExample, EncodedRows, Remark, Room, TaskKind
-from llm_jax.data.readers.tasks import _read_rows, encode_pairs, for_decoder
+from llm_jax.data.readers.tasks import encode_pairs, for_decoder, read_task_files
 from llm_jax.storage import AnyPath
 
 if TYPE_CHECKING:
@@ -19,22 +19,24 @@ _EMPTY = "the input or the target is empty. Such rows are kept"
 
 class Pairs(TaskKind):
     def __init__(self, task: Task, version: int) -> None:
-        self._task = task
+        self.task = task
         self._version = version
 
     def definition(self) -> object:
-        return self._task.model_dump(mode="json", exclude=_ONLY_FOR_SCORING, exclude_defaults=True)
+        return self.task.model_dump(mode="json", exclude=_ONLY_FOR_SCORING, exclude_defaults=True)
 
     def read_rows(self, paths: Sequence[AnyPath]) -> Iterator[Row]:
-        return _read_rows(self._task, paths, self._version)
+        return read_task_files(self.task, paths, self._version)
 
     def texts(self, row: Row) -> list[str]:
-        return [f"{example.input} {example.target}" for example in self._task.for_training(self._render([row]))]
+        return [f"{example.input} {example.target}" for example in self.task.for_training(self._render([row]))]
 
-    def encode(self, rows: Sequence[Row], tokenizer: "Tokenizer", encoder_decoder: bool) -> EncodedRows:
+    def encode(
+        self, rows: Sequence[Row], tokenizer: "Tokenizer", encoder_decoder: bool, prefix_lm: bool = False
+    ) -> EncodedRows:
         rendered = self._render(rows)
         remarks = [Remark(example.place, _EMPTY) for example in rendered if self._is_empty(example)]
-        taught = self._task.for_training(rendered)
+        taught = self.task.for_training(rendered)
         if encoder_decoder:
             texts = [(example.input, example.target) for example in taught]
             pairs = encode_pairs(tokenizer, texts, encoder_decoder=True)
@@ -57,10 +59,10 @@ class Pairs(TaskKind):
         return EncodedExample(prompt, target)
 
     def _render(self, rows: Sequence[Row]) -> list[Example]:
-        return [self._task.render(inner) for row in rows for inner in self._task.rules.rows(row)]
+        return [self.task.render(inner) for row in rows for inner in self.task.rules.rows(row)]
 
     def _is_empty(self, example: Example) -> bool:
-        lacks_target = not example.target.strip() and not self._task.rules.allows_empty_targets
+        lacks_target = not example.target.strip() and not self.task.rules.allows_empty_targets
         return lacks_target or not example.input.strip()
 
 

@@ -1,5 +1,6 @@
 """One row of a table: its cells by column, and where it stands in its file."""
 
+import enum
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping
@@ -12,7 +13,15 @@ from llm_jax.storage import AnyPath
 
 _MOST_COLUMNS_LISTED = 50
 _MOST_DIGITS = 18
-_REPEATED = object()  # In place of the cells that share a name. Only a column that is used is refused.
+
+
+class _Mark(enum.Enum):
+    """It is still itself in the process that a row is sent to."""
+
+    REPEATED = enum.auto()
+
+
+_REPEATED = _Mark.REPEATED  # In place of the cells that share a name. Only a column that is used is refused.
 
 
 def fold(name: str) -> str:

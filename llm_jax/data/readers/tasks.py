@@ -25,20 +25,23 @@ def shipped_tasks() -> list[str]:
     return sorted(path.stem for path in (shipped_configs() / "tasks").glob("*.yaml"))
 
 
-def load_task(name_or_path: str | None, also: Iterable[str] = (), version: int = READER_VERSION) -> Task:
-    """A shipped task or a task file. None reads the columns `input` and `target` as they are.
+def find_task_file(name_or_path: str, also: Iterable[str] = ()) -> AnyPath:
+    """`also` are other names that the caller accepts, for the message about an unknown one."""
+    if fold(name_or_path) in shipped_tasks():
+        return shipped_configs() / "tasks" / f"{fold(name_or_path)}.yaml"
+    path = storage.path(name_or_path)
+    if path.is_file():
+        return path
+    if path.suffix or "/" in name_or_path:
+        raise UserError(f"There is no task file {path}. Check the path.")
+    raise unknown("task", name_or_path, [*shipped_tasks(), *also])
 
-    `also` are other names that the caller accepts, for the message about an unknown one.
-    """
+
+def load_task(name_or_path: str | None, also: Iterable[str] = (), version: int = READER_VERSION) -> Task:
+    """A shipped task or a task file. None reads the columns `input` and `target` as they are."""
     if name_or_path is None:
         return Task(strip=version == 1)
-    path = storage.path(name_or_path)
-    if fold(name_or_path) in shipped_tasks():
-        path = shipped_configs() / "tasks" / f"{fold(name_or_path)}.yaml"
-    elif not path.is_file():
-        if path.suffix or "/" in name_or_path:
-            raise UserError(f"There is no task file {path}. Check the path.")
-        raise unknown("task", name_or_path, [*shipped_tasks(), *also])
+    path = find_task_file(name_or_path, also)
     if version == 1:
         return Task.parse(read_yaml(path) | {"strip": True}, str(path))
     task = Task.parse(read_yaml(path, as_typed=(*PARTS, "labels", "header")), str(path))
@@ -68,7 +71,7 @@ def read_examples(
     needs_labels: bool = True,
 ) -> list[Example]:
     """From tables, or from two text files whose lines are aligned: the inputs, then the targets."""
-    rows = (inner for row in _read_rows(task, paths, version) for inner in task.rules.rows(row))
+    rows = (inner for row in read_task_files(task, paths, version) for inner in task.rules.rows(row))
     rendered = map(task.render, rows) if needs_labels else render_with_or_without_labels(task, rows)
     examples = first_examples(rendered, limit)
     if not examples:
@@ -92,7 +95,7 @@ def first_examples(examples: Iterable[Example], limit: int | None) -> list[Examp
     return first
 
 
-def _read_rows(task: Task, paths: Sequence[AnyPath], version: int) -> Iterator[Row]:
+def read_task_files(task: Task, paths: Sequence[AnyPath], version: int) -> Iterator[Row]:
     if not all(is_table(path, version) for path in paths):
         return read_aligned_rows(paths, _aligned_columns(task, paths), version)
     tables = (read_rows(path, task.columns, version, strip_unquoted=True, if_headless=task.header) for path in paths)
