@@ -19,6 +19,7 @@ def _row(words: list[str], counts: list[int]) -> tuple[list[object], bool]:
     from benchmarks.described_gpus import h100_mesh, without_cudnn
     from llm_jax import load_recipe
     from llm_jax.sharding.chips import CHIPS, GIB
+    from llm_jax.sharding.mesh import MeshConfig
     from llm_jax.training import compilation
     from llm_jax.training.auto.step_settings import settings_to_try
     from llm_jax.training.estimates.peak_memory import peak_bytes, usable_bytes
@@ -32,7 +33,8 @@ def _row(words: list[str], counts: list[int]) -> tuple[list[object], bool]:
         except UserError:  # The recipe's mesh needs more devices.
             continue
         chosen = settings_to_try(recipe, mesh)[0]
-        share = Share(Workload.of(recipe, chip), Choice(*mesh.devices.shape, chosen.remat, chosen.microbatches))
+        choice = Choice.on(MeshConfig(**mesh.shape), chosen.remat, chosen.microbatches)
+        share = Share(Workload.of(recipe, chip), choice)
         if peak_bytes(share) <= usable_bytes(chip):
             start = time.perf_counter()
             with without_cudnn():

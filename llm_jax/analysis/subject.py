@@ -20,6 +20,7 @@ from llm_jax.settings.imports import import_modules, module_list
 from llm_jax.settings.overrides import merge
 from llm_jax.sharding.chips import Machine
 from llm_jax.sharding.mesh import MeshConfig
+from llm_jax.training.auto.layouts import mesh_overrides
 from llm_jax.training.recipes.files import shipped_recipes
 from llm_jax.training.recipes.loading import read_recipe
 from llm_jax.training.recipes.recipe import Recipe
@@ -38,6 +39,7 @@ class Subject:
     auto_mesh: bool = False
     notes: tuple[str, ...] = ()  # what had to be assumed
     step: int | None = None  # of a run's checkpoint, if one is named
+    unsuited_mesh: MeshConfig | None = None  # the recipe's own, if it gave way
 
 
 def find_subject(source: Source, changes: dict[str, Any], machine: Machine | None = None) -> Subject:
@@ -54,8 +56,10 @@ def _with_mesh_for(machine: Machine, subject: Subject, changes: dict[str, Any]) 
     mesh = _resolved(MeshConfig.parse(changes.get("mesh") or {}), recipe, machine)
     if not mesh:
         return subject
-    note = f"The recipe's {recipe.mesh} does not suit {machine.name}. This takes {mesh}, which `train` needs too."
-    return dataclasses.replace(subject, recipe=recipe.replace(mesh=mesh), notes=(*subject.notes, note))
+    taken = " ".join(mesh_overrides(mesh, recipe.mesh))
+    note = f"The recipe's {recipe.mesh} does not suit {machine.name}. This takes {taken}, which `train` needs too."
+    notes = (*subject.notes, note)
+    return dataclasses.replace(subject, recipe=recipe.replace(mesh=mesh), notes=notes, unsuited_mesh=recipe.mesh)
 
 
 def _resolved(mesh: MeshConfig, recipe: Recipe, machine: Machine) -> MeshConfig | None:

@@ -32,7 +32,7 @@ def choices(kind, devices, *words):
     mesh = recipe.mesh.resolve(devices, recipe.sharded_dimensions)
     tried = settings_to_try(recipe, abstract_mesh(mesh, described(kind)))
     work = Workload.of(recipe, chip_of(kind))
-    return [Share(work, Choice(*mesh.sizes, each.remat, each.microbatches)) for each in tried]
+    return [Share(work, Choice.on(mesh, each.remat, each.microbatches)) for each in tried]
 
 
 def test_programs_read_a_number_and_a_word_and_copies_stay_auto():
@@ -54,7 +54,7 @@ def test_every_shipped_recipe_leaves_both_to_auto():
 
 @pytest.mark.parametrize("words", ["t5/glu", "llama3.2/1b batch_size=8 length=2048", "gpt3/small batch_size=32"])
 def test_nothing_is_recomputed_or_split_where_it_all_fits(words):
-    assert choices(H100, 1, *words.split())[0].choice[3:] == ("none", 1)
+    assert choices(H100, 1, *words.split())[0].choice[3:5] == ("none", 1)
 
 
 def test_a_cpu_with_the_memory_gets_no_remat():
@@ -79,7 +79,7 @@ def test_a_key_that_is_given_is_held():
 
 def test_auto_is_the_planners_first_choice_for_the_same_mesh():
     best = llm_jax.plan("llama2/7b", "mesh.fsdp=16", hardware="h100-16").layouts[0]
-    assert choices(H100, 16, "llama2/7b")[0].choice[3:] == (best.remat, best.microbatches)
+    assert choices(H100, 16, "llama2/7b")[0].choice[3:5] == (best.remat, best.microbatches)
 
 
 def test_a_gpu_unrolls_all_but_the_deepest_models():

@@ -10,6 +10,7 @@ from benchmarks.described_gpus import h100_mesh, without_cudnn
 from benchmarks.kernel_times import kernel_seconds
 from llm_jax import load_recipe
 from llm_jax.sharding.chips import CHIPS
+from llm_jax.sharding.mesh import MeshConfig
 from llm_jax.training import compilation
 from llm_jax.training.auto.step_settings import settings_to_try
 from llm_jax.training.estimates.peak_memory import peak_bytes
@@ -72,7 +73,9 @@ def test_what_auto_takes_fits_and_is_within_15_percent_of_its_estimate(gpus, wor
     recipe = load_recipe(*words.split())
     mesh = h100_mesh(recipe, gpus)
     chosen = settings_to_try(recipe, mesh)[0]
-    share = Share(Workload.of(recipe, CHIPS["h100"]), Choice(*mesh.devices.shape, chosen.remat, chosen.microbatches))
+    share = Share(
+        Workload.of(recipe, CHIPS["h100"]), Choice.on(MeshConfig(**mesh.shape), chosen.remat, chosen.microbatches)
+    )
     needed = compilation.peak_bytes(compiled(gpus, *words.split()))
     assert needed <= CHIPS["h100"].memory and peak_bytes(share) == pytest.approx(needed, rel=0.15)
 

@@ -41,7 +41,7 @@ def inspect(source: Any, *overrides: str, hardware: str | Path | None = None) ->
     if subject.auto_mesh:
         raise UserError("mesh=auto depends on the machine. `llm-jax plan` finds its sizes; give those instead.")
     saved = _saved_layout(subject, notes) if subject.kind == "run" and not (changes.get("mesh") or hardware) else {}
-    mesh = saved["mesh"] if saved else _resolve(_wanted(subject, changes, machine), recipe, machine, notes).model_dump()
+    mesh = saved["mesh"] if saved else _resolve(_wanted(subject, changes, machine), recipe, machine, notes).shape
 
     def leaves(name: str) -> Any:
         specs = {path.removeprefix(f"{name}/"): spec for path, spec in saved.get("specs", {}).items()}
@@ -60,7 +60,7 @@ def inspect(source: Any, *overrides: str, hardware: str | Path | None = None) ->
         costs=figures,
         cost_lines=_describe_costs(recipe, figures),
         notes=tuple(notes),
-        verdict=verdict(recipe.replace(mesh=mesh), machine) if machine else None,
+        verdict=verdict(recipe.replace(mesh=MeshConfig(**mesh)), machine) if machine else None,
     )
 
 
@@ -76,7 +76,7 @@ def _saved_layout(subject: Subject, notes: list[str]) -> dict[str, Any]:
     for step in [subject.step] if subject.step else run.saved_steps():
         try:
             summary = run.read_summary(step)
-            layout = {"mesh": MeshConfig.parse(summary["mesh"]).model_dump(), "specs": dict(summary["specs"])}
+            layout = {"mesh": MeshConfig.parse(summary["mesh"]).shape, "specs": dict(summary["specs"])}
         except StorageError:
             raise
         except (OSError, ValueError, KeyError, TypeError):

@@ -134,7 +134,7 @@ def named_leaves(tree: Any) -> dict[str, Any]:
 def planned_leaves(annotated: Any, mesh: Mapping[str, int], saved: Mapping[str, Any]) -> tuple[Leaf, ...]:
     """As the axis table lays them out, or as a checkpoint has `saved` them."""
     return tuple(
-        Leaf.of(path, leaf.value, leaf.names, saved.get(path, partition_spec(leaf.names)), mesh)
+        Leaf.of(path, leaf.value, leaf.names, saved.get(path, partition_spec(leaf.names, mesh)), mesh)
         for path, leaf in named_leaves(annotated).items()
     )
 

@@ -44,7 +44,8 @@ def sent_bytes(hlo: str, mesh: Mapping[str, int]) -> dict[str, int]:
         for axis in reversed(collective.axes):  # The inner axis goes first, and leaves a part for the next.
             share = 1 if collective.kind == "collective-permute" else 1 - 1 / mesh[axis]
             sent[axis] += size * share * (2 if collective.kind == "all-reduce" else 1)
-            size //= mesh[axis]
+            if collective.kind not in ("all-to-all", "collective-permute"):  # These move all of it along each axis.
+                size //= mesh[axis]
     return {axis: int(size) for axis, size in sent.items()}
 
 

@@ -32,7 +32,7 @@ class Compiled:
     @classmethod
     def read(cls, output: str, recipe: Recipe, involuntary_rematerializations: int) -> Self:
         """From the output of a child that ends with its `answer`."""
-        figures, mesh = json.loads(output.splitlines()[-1]), recipe.mesh.model_dump()
+        figures, mesh = json.loads(output.splitlines()[-1]), recipe.mesh.shape
         hlo = figures["hlo"]
         return cls(
             peak_bytes=figures["peak_bytes"],

@@ -44,10 +44,10 @@ _COMMON = {
 
 def described_mesh(recipe: Recipe, machine: Machine) -> Mesh:
     """The recipe's mesh on the machine's GPUs, numbered node by node."""
-    sizes = recipe.mesh.resolve(machine.devices, recipe.sharded_dimensions).sizes
+    mesh = recipe.mesh.resolve(machine.devices, recipe.sharded_dimensions)
     target, shape = _target(machine.chip), f"1x{machine.islands}x{machine.chips}"
     topology = topologies.get_topology_desc("described", "cuda", target_config=target, topology=shape)
-    return mesh_from(np.array(topology.devices).reshape(sizes))
+    return mesh_from(np.array(topology.devices).reshape(mesh.sizes), mesh.names)
 
 
 def _target(chip: Chip) -> str:

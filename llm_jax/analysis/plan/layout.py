@@ -9,6 +9,7 @@ from llm_jax.ops.attention import Kernel
 from llm_jax.ops.recompute import Remat
 from llm_jax.sharding.chips import Machine
 from llm_jax.sharding.mesh import MeshConfig
+from llm_jax.training.auto.layouts import mesh_overrides
 from llm_jax.training.estimates.peak_memory import peak_memory
 from llm_jax.training.estimates.step_time import step_seconds
 from llm_jax.training.estimates.traffic import traffic_bytes
@@ -30,9 +31,10 @@ class Layout:
     given: tuple[str, ...] = ()  # the user's other overrides, which `train` needs too
     attention: Mapping[str, Kernel] = dataclasses.field(default_factory=dict)  # the kernel of each kind
     warnings: tuple[str, ...] = ()
+    written: MeshConfig = dataclasses.field(default_factory=MeshConfig)  # the recipe's mesh, which this replaces
 
     @classmethod
-    def of(cls, share: Share, machine: Machine, given: tuple[str, ...] = ()) -> Self:
+    def of(cls, share: Share, machine: Machine, given: tuple[str, ...] = (), written: MeshConfig | None = None) -> Self:
         choice = share.choice
         return cls(
             mesh=choice.mesh,
@@ -44,6 +46,7 @@ class Layout:
             given=given,
             attention=share.work.kernels,
             warnings=_warnings(choice.tensor, machine),
+            written=written or share.work.recipe.mesh,
         )
 
     @property
@@ -61,7 +64,8 @@ class Layout:
     @property
     def overrides(self) -> list[str]:
         """For `train`."""
-        return [*self.given, *str(self.mesh).split(), f"remat={self.remat}", f"microbatches={self.microbatches}"]
+        mesh = mesh_overrides(self.mesh, self.written)
+        return [*self.given, *mesh, f"remat={self.remat}", f"microbatches={self.microbatches}"]
 
     def apply(self, recipe: Recipe) -> Recipe:
         return recipe.replace(mesh=self.mesh, remat=self.remat, microbatches=self.microbatches)

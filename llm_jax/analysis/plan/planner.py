@@ -35,7 +35,8 @@ def plan(
         _COMPILERS[machine.chip.platform].require_compiler()
     subject = find_subject(source, changes, machine)
     given = tuple(override for override in overrides if not parse_overrides([override]).keys() & _CHOSEN_KEYS)
-    layouts = tuple(Layout.of(share, machine, given) for share in fitting_shares(subject.recipe, machine, changes))
+    shares = fitting_shares(subject.recipe, machine, changes)
+    layouts = tuple(Layout.of(share, machine, given, subject.unsuited_mesh) for share in shares)
     found = Plan(subject.name, subject.recipe, machine, layouts, subject.notes)
     found = _with_recipe_as_written(found, subject.auto_mesh)
     return _verified(found, hlo_file) if verify or hlo_file else found
@@ -48,7 +49,7 @@ def _with_recipe_as_written(found: Plan, auto_mesh: bool) -> Plan:
         share, _ = share_as_it_stands(recipe, machine)
     except UserError as error:
         return dataclasses.replace(found, notes=(*found.notes, f"As written, it does not run here: {error}"))
-    as_written = Layout.of(share, machine, best.given)
+    as_written = Layout.of(share, machine, best.given, best.written)
     return dataclasses.replace(found, as_written=as_written, verdict=verdict(recipe, machine))
 
 

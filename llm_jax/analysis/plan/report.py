@@ -11,7 +11,7 @@ from llm_jax.analysis.plan.layout import Layout
 from llm_jax.analysis.plan.verdict import Verdict
 from llm_jax.models.costs import training_flops
 from llm_jax.sharding.chips import Machine
-from llm_jax.sharding.mesh import MeshConfig
+from llm_jax.sharding.mesh import ALL_NAMES, MeshConfig
 from llm_jax.terminal import printable
 from llm_jax.training.estimates.peak_memory import usable_bytes
 from llm_jax.training.recipes.recipe import Recipe
@@ -23,13 +23,13 @@ _SPENT_ON = {
     "memory": "other kernels",
     "data": "summing gradients (data)",
     "fsdp": "moving weights (fsdp)",
+    "expert": "moving tokens and weights (expert)",
+    "sequence": "moving heads and weights (sequence)",
     "tensor": "moving activations (tensor)",
 }
-_HEADER = (
-    *("", "data", "fsdp", "tensor", "remat", "microbatches", "attention"),
-    *("memory", "fits", "step", "tokens/s", "chip-hours", "MFU", "limited by"),
-)
-_FLUSH_RIGHT = (1, 2, 3, 5, 7, 9, 10, 11, 12)
+_SETTINGS = ("remat", "microbatches", "attention")
+_FIGURES = ("memory", "fits", "step", "tokens/s", "chip-hours", "MFU", "limited by")
+_FLUSH_LEFT = ("", "remat", "attention", "fits", "limited by")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -60,7 +60,7 @@ class Plan:
 
     def _layout_dict(self, layout: Layout) -> dict[str, Any]:
         figures: dict[str, Any] = {
-            "mesh": layout.mesh.model_dump(),
+            "mesh": layout.mesh.shape,
             "remat": layout.remat,
             "microbatches": layout.microbatches,
             "attention": dict(layout.attention),
@@ -110,7 +110,7 @@ class Plan:
         best, *others = self._shown()
         labelled = [("as written", self.as_written)] if self.as_written else []
         labelled += [("fastest", best), *(("", layout) for layout in others)]
-        table = units.columns([_HEADER, *(self._row(*each) for each in labelled)], right=_FLUSH_RIGHT)
+        table = self._table(labelled)
         warnings = dict.fromkeys(f"! {warning}" for _, layout in labelled for warning in layout.warnings)
         if self.verdict and not self.verdict.fits:
             warnings[f"! As written: {self.verdict} {self.verdict.advice}"] = None
@@ -148,10 +148,18 @@ class Plan:
         shown = fastest_by_mesh.values() if len(fastest_by_mesh) > 1 else self.layouts
         return list(shown)[:SHOWN]
 
-    def _row(self, label: str, layout: Layout) -> tuple[str, ...]:
+    def _table(self, labelled: list[tuple[str, Layout]]) -> str:
+        axes = [name for name in ALL_NAMES if any(name in layout.mesh.names for _, layout in labelled)]
+        header = ("", *axes, *_SETTINGS, *_FIGURES)
+        right = tuple(column for column, title in enumerate(header) if title not in _FLUSH_LEFT)
+        return units.columns([header, *(self._row(label, layout, axes) for label, layout in labelled)], right=right)
+
+    def _row(self, label: str, layout: Layout, axes: list[str]) -> tuple[str, ...]:
         return (
             label,
-            *map(str, (*layout.mesh.sizes, layout.remat, layout.microbatches)),
+            *(str(getattr(layout.mesh, name)) for name in axes),
+            layout.remat,
+            str(layout.microbatches),
             "+".join(dict.fromkeys(layout.attention.values())),
             units.size(layout.peak_bytes),
             "yes" if self._fits(layout) else "no",

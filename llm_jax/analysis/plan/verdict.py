@@ -10,7 +10,7 @@ from llm_jax.models.build import sharded_dimensions
 from llm_jax.ops.recompute import Remat
 from llm_jax.sharding.chips import Machine
 from llm_jax.sharding.mesh import MeshConfig
-from llm_jax.training.auto.layouts import fitting_shares
+from llm_jax.training.auto.layouts import fitting_shares, mesh_overrides
 from llm_jax.training.auto.step_settings import shares_to_try
 from llm_jax.training.estimates.peak_memory import peak_bytes, peak_memory, usable_bytes
 from llm_jax.training.estimates.workload import Choice, Share, Workload
@@ -91,7 +91,7 @@ def share_as_it_stands(recipe: Recipe, machine: Machine) -> tuple[Share, str]:
     work = Workload.of(recipe, machine.chip)
     if fault := mesh.undivided(recipe.sharded_dimensions):
         remat = recipe.given_step_settings.get("remat", "full")
-        return Share(work, Choice(*mesh.sizes, remat, recipe.microbatches)), fault
+        return Share(work, Choice.on(mesh, remat, recipe.microbatches)), fault
     if machine.chip.platform == "tpu" and mesh.data % machine.islands:
         fault = f"mesh.data = {mesh.data} is not a multiple of the {machine.islands} slices."
     return shares_to_try(work, mesh, machine)[0], fault
@@ -107,5 +107,5 @@ def _advice(recipe: Recipe, machine: Machine, mesh: MeshConfig) -> str:
     best = (on_this_mesh or shares)[0]
     keys = f"remat={best.choice.remat} microbatches={best.choice.microbatches}"
     if not on_this_mesh:
-        keys = f"{best.choice.mesh} {keys}"
+        keys = " ".join([*mesh_overrides(best.choice.mesh, mesh), keys])
     return f"With {keys} it fits, in {units.size(peak_bytes(best))}."

@@ -1,28 +1,31 @@
 """The choices of mesh, remat and microbatches that fit a machine, for `mesh=auto` and for `plan`."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from llm_jax import terminal, units
 from llm_jax.errors import UserError
-from llm_jax.models.build import sharded_dimensions
 from llm_jax.models.config import VOCAB_MULTIPLE
+from llm_jax.sharding.axes import OPTIONAL
 from llm_jax.sharding.chips import Machine, machines
 from llm_jax.sharding.memory import machine_under
-from llm_jax.sharding.mesh import NAMES, MeshConfig, all_meshes, make_mesh
+from llm_jax.sharding.mesh import ALL_NAMES, Dimensions, MeshConfig, all_meshes, make_mesh
 from llm_jax.training.estimates.peak_memory import peak_bytes, usable_bytes
 from llm_jax.training.estimates.step_time import step_seconds
 from llm_jax.training.estimates.workload import Share, Workload, shares_on
 from llm_jax.training.recipes.recipe import AUTO_KEYS, Recipe
 from llm_jax.training.recipes.vocabulary import with_expected_vocabulary
 
+# Up to this length whole rows leave `fsdp` room, which sends less than `sequence` does for the same memory.
+LONG_ROW = 8192
+
 
 def lay_out_here(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
     """`mesh=auto`: the recipe with the best layout for the devices at hand. `changes` are those already made to it."""
     sized, _ = with_expected_vocabulary(recipe)
     best = fitting_shares(sized, machine_under(make_mesh(MeshConfig(data=-1))), changes)[0]
-    keys = " ".join(_as_override(key, value) for key, value in best.choice._asdict().items())
+    keys = f"{best.choice.mesh} remat={best.choice.remat} microbatches={best.choice.microbatches}"
     terminal.note(f"mesh=auto chose {keys}, for an estimated {units.size(peak_bytes(best))} a device.")
     # What is not held stays `auto`, which comes to the same choice, and can leave it if the compiler disagrees.
     held = _held(recipe, changes)
@@ -32,15 +35,20 @@ def lay_out_here(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
 def fitting_shares(recipe: Recipe, machine: Machine, changes: dict[str, Any]) -> list[Share]:
     """The fastest first, with what `changes` sets of the choice held."""
     work, held = Workload.of(recipe, machine.chip), _held(recipe, changes)
-    shares = list(_shares(work, machine, held))
+    shares = _shares(work, machine, held)
     fitting = [share for share in shares if peak_bytes(share) <= usable_bytes(machine.chip)]
     if not fitting:
         raise UserError(f"{_obstacle(work, machine, held, shares)} {_remedy(work, machine, held)}")
     return sorted(fitting, key=lambda share: (sum(step_seconds(share, machine).values()), peak_bytes(share)))
 
 
+def mesh_overrides(mesh: MeshConfig, written: MeshConfig) -> list[str]:
+    """What turns a recipe's `written` mesh into this one. An axis that only the recipe has is set to 1."""
+    return [f"mesh.{name}={getattr(mesh, name)}" for name in ALL_NAMES if name in mesh.names or name in written.names]
+
+
 def _as_override(key: str, value: Any) -> str:
-    return f"mesh.{key}={value}" if key in NAMES else f"{key}={value}"
+    return f"mesh.{key}={value}" if key in ALL_NAMES else f"{key}={value}"
 
 
 def _held(recipe: Recipe, changes: dict[str, Any]) -> dict[str, Any]:
@@ -50,31 +58,63 @@ def _held(recipe: Recipe, changes: dict[str, Any]) -> dict[str, Any]:
     return sizes | {key: value for key, value in recipe.given_step_settings.items() if key in changes}
 
 
-def _shares(work: Workload, machine: Machine, held: dict[str, Any]) -> Iterator[Share]:
-    """One for each choice that `train` would accept."""
-    recipe = work.recipe
-    dimensions = dict(sharded_dimensions(recipe.model))
+def _shares(work: Workload, machine: Machine, held: dict[str, Any]) -> list[Share]:
+    """One for each choice that `train` would accept. Short rows are cut by `sequence` only if nothing else fits."""
+    may_cut_rows = work.recipe.length > LONG_ROW or "sequence" in work.recipe.mesh.names
+    if not may_cut_rows and not _any_fits(work, machine, held, ["expert"]):
+        may_cut_rows = _any_fits(work, machine, held, OPTIONAL)
+    meshes = _meshes(work, machine, held, OPTIONAL if may_cut_rows else ["expert"])
+    return [share for mesh in meshes for share in shares_on(work, mesh, held)]
+
+
+def _any_fits(work: Workload, machine: Machine, held: dict[str, Any], optional: Collection[str] = OPTIONAL) -> bool:
+    room = usable_bytes(machine.chip)
+    for mesh in _meshes(work, machine, held, optional):
+        for share in shares_on(work, mesh, held):
+            if share.weight_bytes + share.optimizer_bytes > room:  # No other choice on this mesh changes those.
+                break
+            if peak_bytes(share) <= room:
+                return True
+    return False
+
+
+def _meshes(work: Workload, machine: Machine, held: dict[str, Any], optional: Collection[str]) -> Iterator[MeshConfig]:
+    recipe, dimensions = work.recipe, _dimensions(work.recipe)
+    if not _is_sparse(dimensions):
+        optional = [name for name in optional if name != "expert"]
+    for mesh in all_meshes(machine.devices, optional):
+        if any(getattr(mesh, name) != size for name, size in held.items() if name in ALL_NAMES):
+            continue
+        splits_a_slice = machine.chip.platform == "tpu" and mesh.data % machine.islands
+        idle_in_attention = mesh.sequence * mesh.tensor > recipe.model.num_heads and "sequence" not in held
+        if not (splits_a_slice or idle_in_attention or mesh.undivided(dimensions)):
+            yield mesh
+
+
+def _dimensions(recipe: Recipe) -> Dimensions:
+    """What a mesh has to divide, whatever the microbatches."""
+    dimensions = {name: each for name, each in recipe.sharded_dimensions.items() if each[1] != "batch"}
+    dimensions["batch_size"] = (recipe.batch_size, "batch")
     if recipe.fit_vocabulary:  # Its size is only known once the tokenizer is.
         dimensions["the vocabulary"] = (VOCAB_MULTIPLE, "vocab")
-    for mesh in all_meshes(machine.devices):
-        spare_rows = recipe.batch_size % (mesh.data * mesh.fsdp)
-        splits_a_slice = machine.chip.platform == "tpu" and mesh.data % machine.islands
-        if not (spare_rows or splits_a_slice or mesh.undivided(dimensions)):
-            yield from shares_on(work, mesh, held)
+    return dimensions
 
 
-def _least_bytes(shares: Iterable[Share]) -> float:
-    return min(map(peak_bytes, shares), default=math.inf)
+def _is_sparse(dimensions: Dimensions) -> bool:
+    return any(axis == "experts" for _, axis in dimensions.values())
 
 
 def _obstacle(work: Workload, machine: Machine, held: dict[str, Any], shares: list[Share]) -> str:
     keys = " ".join(_as_override(key, value) for key, value in held.items())
     where = f"{machine.name} with {keys}" if held else machine.name
     if shares:
+        least = min(map(peak_bytes, shares))
         return (
-            f"Nothing fits on {where}: the leanest layout needs about {units.size(_least_bytes(shares))} a device, and "
+            f"Nothing fits on {where}: the leanest layout needs about {units.size(least)} a device, and "
             f"a plan may fill {units.size(usable_bytes(machine.chip))} of the {units.size(machine.chip.memory)}."
         )
+    if held.keys() & OPTIONAL and (fault := _undivided(work, machine, held)):
+        return f"No mesh suits {where}: {fault}"
     model = work.recipe.model
     has_slices = machine.chip.platform == "tpu" and machine.islands > 1
     slices = f", and data a multiple of {machine.islands}" if has_slices else ""
@@ -85,13 +125,30 @@ def _obstacle(work: Workload, machine: Machine, held: dict[str, Any], shares: li
     )
 
 
+def _undivided(work: Workload, machine: Machine, held: dict[str, Any]) -> str:
+    """What the held sizes do not divide, with the nearest that would do."""
+    sizes = {name: size for name, size in held.items() if name in ALL_NAMES}
+    fault = MeshConfig(**{"fsdp": 1} | sizes).undivided(_dimensions(work.recipe))
+    if not fault and machine.devices % math.prod(sizes.values()):
+        fault = f"{math.prod(sizes.values())} does not divide its {machine.devices} devices."
+
+    def distance(mesh: MeshConfig) -> float:
+        return sum(abs(math.log(getattr(mesh, name) / size)) for name, size in sizes.items())
+
+    nearest = min(_meshes(work, machine, {}, OPTIONAL), key=distance, default=None)
+    if nearest is None or distance(nearest) == 0:
+        return fault
+    keys = " ".join(_as_override(name, getattr(nearest, name)) for name in sizes)
+    return f"{fault} The nearest that suits it is {keys}.".lstrip()
+
+
 def _remedy(work: Workload, machine: Machine, held: dict[str, Any]) -> str:
     room, remedies = usable_bytes(machine.chip), []
-    if held and _least_bytes(_shares(work, machine, {})) <= room:
+    if held and _any_fits(work, machine, {}):
         remedies.append("Leave those keys to the planner, and it fits.")
-    state = 4 * sum(count for group in work.elements.values() for count in group.values())
+    state = sum(each.elements * each.itemsize for each in work.leaves)
     for other in machines(machine.chip) if machine.chip.platform != "cpu" else ():
-        if state <= room * other.devices and _least_bytes(_shares(work, other, held)) <= room:
+        if state <= room * other.devices and _any_fits(work, other, held):
             remedies.append(f"The smallest machine that fits is {other.name}.")
             break
     return " ".join(remedies) or "Change batch_size, lower length, or choose a chip with more memory."

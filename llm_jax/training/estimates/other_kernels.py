@@ -1,5 +1,6 @@
 """The kernels that are neither products nor attention, which take as long as they read and write."""
 
+from llm_jax.training.estimates.holdings import REST
 from llm_jax.training.estimates.workload import Share, StackCost
 
 _KERNELS_IN_A_SUBLAYER = 14
@@ -24,11 +25,11 @@ def _elsewhere(share: Share) -> float:
     activations = sum(
         3 * share.stack_bytes(stack, "none") - share.stack_bytes(stack, choice.remat) for stack in share.work.stacks
     )
-    matrices = (share.matrices * choice.fsdp + share.table * share.loss_chunks) * itemsize
-    logits = 4 * share.rows * share.work.stacks[-1].length * share.vocab
+    matrices = (share.gathered_matrices + share.table * share.loss_chunks) * itemsize
+    logits = 4 * share.tokens(share.work.stacks[-1]) * share.vocab
     summed_gradients = 2 * share.weight_bytes if choice.microbatches > 1 else 0
     microbatch = 2 * activations + 3 * matrices + 4 * logits + summed_gradients
-    return choice.microbatches * microbatch + 3 * share.weight_bytes + 2 * 4 * share.stored("optimizer")
+    return choice.microbatches * microbatch + 3 * share.weight_bytes + 2 * share.optimizer_bytes
 
 
 def _on_a_gpu(share: Share) -> float:
@@ -40,7 +41,7 @@ def _on_a_gpu(share: Share) -> float:
 
 def _in_stack(share: Share, stack: StackCost) -> float:
     choice, itemsize = share.choice, share.work.itemsize
-    stream = share.rows * stack.length * share.config.d_model
+    stream = share.tokens(stack) * share.config.d_model
     forward_passes = 1 if choice.remat == "none" else 2
     forward, backward = _NORM_PASSES[share.config.norm]
     norm = (forward_passes * forward + backward) * stream * itemsize / choice.tensor
@@ -50,7 +51,7 @@ def _in_stack(share: Share, stack: StackCost) -> float:
         norm += 2 * stream * itemsize / choice.tensor
     moved = (
         stack.sublayers * norm
-        + share.rows * stack.total(lambda cost: cost.moved_bytes.get(choice.remat, 0)) / choice.tensor
+        + share.for_rows(stack.total(lambda cost: cost.moved_bytes.get(choice.remat, 0))) / choice.tensor
     )
     if share.work.recipe.precision == "float8":  # Each operand is read for its scale, cast, and transposed.
         moved += 4 * share.stack_bytes(stack, "none")
@@ -64,21 +65,23 @@ def _for_weights(share: Share) -> float:
     choice, itemsize = share.choice, share.work.itemsize
     moved = share.matrices * (4 + itemsize)
     if choice.microbatches > 1:
-        moved += share.matrices * (2 * 4 + itemsize) + 3 * 4 * share.stored("rest")
+        moved += share.matrices * (2 * 4 + itemsize) + 3 * 4 * share.trained.stored(REST)
     if share.scanned:
         moved += 6 * share.matrices * itemsize
-        if choice.remat == "none" and choice.fsdp > 1:  # It keeps the gathered matrices, as it does activations.
-            moved += 5 * share.matrices * choice.fsdp * itemsize
+        if (
+            choice.remat == "none" and share.weight_shards > 1
+        ):  # It keeps the gathered matrices, as it does activations.
+            moved += 5 * share.gathered_matrices * itemsize
     return moved
 
 
 def _in_loss(share: Share) -> float:
     logit_size = 2 if share.work.bfloat16_logits else 4
     passes = 3 if share.work.bfloat16_logits and share.choice.tensor == 1 else 4
-    logits = passes * logit_size * share.rows * share.work.stacks[-1].length * share.vocab
-    summing = share.loss_chunks * 10 * share.table / share.choice.fsdp if share.choice.fsdp > 1 else 0
+    logits = passes * logit_size * share.tokens(share.work.stacks[-1]) * share.vocab
+    summing = share.loss_chunks * 10 * share.table / share.weight_shards if share.weight_shards > 1 else 0
     return logits + summing + share.table * (2 * 4 + share.work.itemsize)
 
 
 def _in_optimizer(share: Share) -> float:
-    return 4 * share.weight_bytes + 2 * 4 * share.stored("optimizer")
+    return 4 * share.weight_bytes + 2 * share.optimizer_bytes

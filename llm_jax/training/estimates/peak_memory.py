@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from llm_jax.sharding.chips import Chip
+from llm_jax.training.estimates.holdings import REST
 from llm_jax.training.estimates.workload import Share, StackCost
 
 PARTS = ("weights", "optimizer", "gradients", "weight_copies", "activations", "working")
@@ -26,12 +27,12 @@ def peak_memory(share: Share) -> dict[str, int]:
     """Bytes by part, at the fullest stage."""
     choice, itemsize = share.choice, share.work.itemsize
     weights = share.weight_bytes
-    always = {"weights": weights, "optimizer": 4 * share.stored("optimizer")}
+    always = {"weights": weights, "optimizer": share.optimizer_bytes}
     if choice.microbatches > 1:  # Their sum. What does not change between them is made once, ahead of their loop.
         always |= {"gradients": weights, "weight_copies": _narrow_bytes(share) + share.table * (4 + itemsize)}
     fullest = max(_stages(share), key=lambda stage: sum(stage.values()))
     parts = {part: always.get(part, 0) + fullest.get(part, 0) for part in PARTS}
-    layers_have_collectives = choice.fsdp * choice.tensor > 1
+    layers_have_collectives = share.weight_shards * choice.tensor > 1
     if share.work.platform == "gpu" and layers_have_collectives and not share.scanned:
         least = sum(parts.values())
         room = int(max(_SCHEDULERS_SHARE * share.work.chip_bytes - least, _OVERSHOOT * least))
@@ -54,29 +55,29 @@ def _stages(share: Share) -> Iterator[dict[str, int]]:
     """The loss, the backward pass of each stack, and the embedding's gradient."""
     choice, itemsize, stacks = share.choice, share.work.itemsize, list(share.work.stacks)
     alone = choice.microbatches == 1
-    gradients = 4 * share.stored("rest") // (1 if share.config.tie_embeddings else 2)  # the output table's
+    gradients = 4 * share.trained.stored(REST) // (1 if share.config.tie_embeddings else 2)  # the output table's
 
     def stage(working: int) -> dict[str, int]:
         kept = sum(share.stack_bytes(stack, choice.remat) for stack in stacks)
         copies = _narrow_bytes(share) if alone and stacks else 0
-        if choice.remat == "none" and choice.fsdp > 1:  # It keeps the gathered matrices too.
-            copies += share.stored(*(stack.name for stack in stacks)) * choice.fsdp * itemsize
+        if choice.remat == "none" and share.weight_shards > 1:  # It keeps the gathered matrices too.
+            copies += share.state.gathered(*(stack.name for stack in stacks)) * itemsize
         return {"gradients": gradients, "weight_copies": copies, "activations": kept, "working": working}
 
     table_copy = share.table * itemsize if alone else 0
     yield stage(_loss_bytes(share) + table_copy)
     while stacks:
-        gradients += share.stored(stacks[-1].name) * itemsize
+        gradients += share.trained.stored(stacks[-1].name) * itemsize
         yield stage(_backward_bytes(share, stacks[-1]))
         stacks.pop()
-    yield stage(4 * (share.table + share.rows * share.work.stacks[0].length * share.config.d_model))
+    yield stage(4 * (share.table + share.tokens(share.work.stacks[0]) * share.config.d_model))
 
 
 def _loss_bytes(share: Share) -> int:
     """A chunk's logits and its part of the table's gradient; the hidden states, in float32 too, and their gradient."""
-    itemsize, tokens = share.work.itemsize, share.rows * share.work.stacks[-1].length
+    itemsize, tokens = share.work.itemsize, share.tokens(share.work.stacks[-1])
     logits = tokens * share.vocab // share.loss_chunks
-    part = share.table * itemsize if share.choice.fsdp > 1 else 0
+    part = share.table * itemsize if share.weight_shards > 1 else 0
     return 4 * logits + part + tokens * share.config.d_model * (4 + 2 * itemsize)
 
 
@@ -85,11 +86,11 @@ def _backward_bytes(share: Share, stack: StackCost) -> int:
     itemsize, choice = share.work.itemsize, share.choice
     layers = [layer for layer, _ in stack.kinds]
     sublayers = [cost for layer in layers for cost in layer]
-    matrices = len(layers) * (share.stored(stack.name) * choice.fsdp // stack.layers * itemsize)
+    matrices = len(layers) * (share.state.gathered(stack.name) // stack.layers * itemsize)
     made_again = sum(
         share.layer_bytes(stack, layer, "none") - share.layer_bytes(stack, layer, choice.remat) for layer in layers
     )
     gradients = max((cost.gradient_bytes for cost in sublayers), default=0)
     scratch = max((cost.scratch_bytes for cost in sublayers), default=0)
     stream = stack.length * share.config.d_model * (4 + itemsize)
-    return matrices + made_again + share.rows * (stream + (gradients + scratch) // choice.tensor)
+    return matrices + made_again + share.for_rows(stream + (gradients + scratch) // choice.tensor)

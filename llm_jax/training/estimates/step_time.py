@@ -4,10 +4,9 @@ import math
 from typing import NamedTuple
 
 from llm_jax.sharding.chips import Chip, Machine
-from llm_jax.sharding.mesh import NAMES
 from llm_jax.sharding.target import ADA
 from llm_jax.training.estimates.other_kernels import kernel_count, moved_bytes
-from llm_jax.training.estimates.traffic import traffic
+from llm_jax.training.estimates.traffic import Traffic, traffic
 from llm_jax.training.estimates.workload import Share
 
 
@@ -40,11 +39,12 @@ def step_seconds(share: Share, machine: Machine) -> dict[str, float]:
     }
     if chip.platform == "gpu":
         seconds["memory"] += kernel_count(share) * _LAUNCH_SECONDS
-    sizes = dict(zip(NAMES, share.choice[:3], strict=True))
-    for axis, (array_bytes, collectives) in traffic(share).items():
-        inner = math.prod(sizes[name] for name in NAMES[NAMES.index(axis) + 1 :])
-        sending = array_bytes * _seconds_per_byte(machine, sizes[axis], inner) / sustained.links
-        seconds[axis] = sending + collectives * (sizes[axis] - 1) * _HOP_SECONDS
+    inner = math.prod(share.shape.values())
+    for axis, sent in traffic(share).items():
+        size = share.shape[axis]
+        inner //= size
+        sending = _sending_seconds(sent, machine, size, inner) / sustained.links
+        seconds[axis] = sending + sent.collectives * (size - 1) * _HOP_SECONDS
     return seconds
 
 
@@ -59,12 +59,12 @@ def _flops(share: Share, chip: Chip) -> tuple[float, float]:
     has_float8 = share.work.recipe.precision == "float8" and chip.cuda_capability >= ADA
     in_products = (in_layers - in_attention) / (2 if has_float8 else 1)
     in_output = 3 * stacks[-1].length * share.table
-    for_each = 2 * choice.microbatches * share.rows
+    for_each = 2 * choice.microbatches * share.rows / choice.sequence
     return for_each * (in_products / choice.tensor + in_output), for_each * in_attention / choice.tensor
 
 
-def _seconds_per_byte(machine: Machine, size: int, inner: int) -> float:
-    """To gather an array along a mesh axis of `size`, each of whose places holds `inner` neighbouring devices."""
+def _sending_seconds(sent: Traffic, machine: Machine, size: int, inner: int) -> float:
+    """Along a mesh axis of `size`, each of whose places holds `inner` neighbouring devices."""
     chip = machine.chip
     linked = min(size, max(1, machine.chips // inner))  # the part of the axis within one slice or node
     rate = chip.link_rate
@@ -72,4 +72,8 @@ def _seconds_per_byte(machine: Machine, size: int, inner: int) -> float:
         side = machine.chips ** (1 / chip.torus_axes)
         sides = math.log(linked) / math.log(side)
         rate *= max(1, sides) * (2 if machine.wraps and linked >= round(side) else 1)
-    return (1 - 1 / linked) / rate + (1 / linked - 1 / size) / chip.network_rate
+    # A gather brings each part over the network once for a whole node. In an all-to-all no two devices want the same.
+    gathering = (1 - 1 / linked) / rate + (1 / linked - 1 / size) / chip.network_rate
+    hops = max(1, linked / 4) if chip.torus_axes else 1  # On a torus a part passes the devices in between.
+    exchanging = hops * (linked - 1) / size / rate + (1 - linked / size) / chip.network_rate
+    return sent.array_bytes * gathering + sent.exchanged_bytes * exchanging

@@ -15,9 +15,10 @@ from llm_jax.models.costs import LayerCosts, layer_costs
 from llm_jax.ops.attention import Kernel
 from llm_jax.ops.cross_entropy import chunk_count, has_bfloat16_logits
 from llm_jax.ops.recompute import Remat
-from llm_jax.sharding.axes import TABLE
+from llm_jax.sharding.axes import shards
 from llm_jax.sharding.chips import Chip, chip_of
-from llm_jax.sharding.mesh import MeshConfig
+from llm_jax.sharding.mesh import ALL_NAMES, NAMES, MeshConfig
+from llm_jax.training.estimates.holdings import OPTIMIZER, REST, Leaves, holdings
 from llm_jax.training.execution import best_kernels, compute_type, scans_layers
 from llm_jax.training.recipes.recipe import Recipe
 from llm_jax.training.state import annotated_state
@@ -31,10 +32,21 @@ class Choice(NamedTuple):
     tensor: int
     remat: Remat
     microbatches: int
+    expert: int = 1
+    sequence: int = 1
+
+    @classmethod
+    def on(cls, mesh: MeshConfig, remat: Remat, microbatches: int) -> Self:
+        return cls(remat=remat, microbatches=microbatches, **mesh.shape)
+
+    @property
+    def shape(self) -> dict[str, int]:
+        """Its mesh's, which takes far longer to make."""
+        return {name: getattr(self, name) for name in ALL_NAMES if name in NAMES or getattr(self, name) > 1}
 
     @property
     def mesh(self) -> MeshConfig:
-        return MeshConfig(data=self.data, fsdp=self.fsdp, tensor=self.tensor)
+        return MeshConfig(**self.shape)
 
 
 class StackCost(NamedTuple):
@@ -66,8 +78,7 @@ class Workload:
     bfloat16_logits: bool
     kernels: Mapping[str, Kernel]  # by kind of attention
     stacks: tuple[StackCost, ...]  # the decoder last
-    # The state's elements by group, and by the mesh axes that cut them. A stack's matrices go by the stack's name.
-    elements: Mapping[str, Mapping[tuple[str, ...], int]]
+    leaves: tuple[Leaves, ...]
 
     @classmethod
     def of(cls, recipe: Recipe, chip: Chip, kernels: Mapping[str, Kernel] | None = None) -> Self:
@@ -83,20 +94,21 @@ class Workload:
         listed = None if chip.is_pooled else chip_of(chip.device_kind)  # Devices at hand report only JAX's share.
         chip_bytes = (listed or chip).capacity
         return cls(
-            recipe, chip.platform, chip_bytes, dtype.itemsize, bfloat16_logits, kernels, stacks, _count_elements(recipe)
+            recipe, chip.platform, chip_bytes, dtype.itemsize, bfloat16_logits, kernels, stacks, _count_leaves(recipe)
         )
 
 
-def _count_elements(recipe: Recipe) -> dict[str, dict[tuple[str, ...], int]]:
-    elements: dict[str, dict[tuple[str, ...], int]] = collections.defaultdict(dict)
+def _count_leaves(recipe: Recipe) -> tuple[Leaves, ...]:
+    elements: collections.Counter[tuple[str, tuple[str | None, ...], int, bool]] = collections.Counter()
     for path, leaf in traverse_util.flatten_dict(annotated_state(recipe)).items():
-        if path[0] == "optimizer":
-            group = elements["optimizer"]
-        else:
-            group = elements[path[1] if path[-1] == "kernel" else "rest"]
-        cutters = tuple(name for axis in leaf.names if axis for name in TABLE[axis])
-        group[cutters] = group.get(cutters, 0) + leaf.value.size
-    return elements
+        elements[_group(path), tuple(leaf.names), 4, True] += leaf.value.size
+    return tuple(Leaves(*kind, count) for kind, count in elements.items())
+
+
+def _group(path: tuple[str, ...]) -> str:
+    if path[0] == "optimizer":
+        return OPTIMIZER
+    return path[1] if path[-1] == "kernel" else REST
 
 
 class Share:
@@ -104,28 +116,38 @@ class Share:
 
     def __init__(self, work: Workload, choice: Choice) -> None:
         self.work, self.choice, self.config = work, choice, work.recipe.model
-        config, tensor = self.config, choice.tensor
-        self.rows = math.ceil(work.recipe.batch_size / (choice.microbatches * choice.data * choice.fsdp))
-        self.vocab = config.padded_vocab_size // tensor
-        self.table = self.vocab * config.d_model  # once it is gathered
+        self.shape = choice.shape
+        self.state, self.trained = holdings(work.leaves, tuple(self.shape.items()))
+        self.stack_names = tuple(stack.name for stack in work.stacks)
+        self.rows = math.ceil(work.recipe.batch_size / (choice.microbatches * shards("batch", self.shape)))
+        self.weight_shards = shards("embed", self.shape)  # the devices from which a matrix is gathered
+        self.vocab = self.config.padded_vocab_size // choice.tensor
+        self.table = self.vocab * self.config.d_model  # once it is gathered
         self.scanned = scans_layers(work.recipe, choice.remat, work.platform)
 
-    def stored(self, *groups: str) -> int:
-        sizes = self.choice._asdict()
-        return sum(
-            count // math.prod(sizes[name] for name in cutters)
-            for group in groups
-            for cutters, count in self.work.elements[group].items()
-        )
+    def for_rows(self, for_a_row: int) -> int:
+        """For the device's rows, of which `sequence` leaves it a part."""
+        return self.rows * for_a_row // self.choice.sequence
+
+    def tokens(self, stack: StackCost) -> int:
+        return self.for_rows(stack.length)
 
     @functools.cached_property
     def matrices(self) -> int:
         """The layers', as they are stored."""
-        return self.stored(*(stack.name for stack in self.work.stacks))
+        return self.state.stored(*self.stack_names)
+
+    @functools.cached_property
+    def gathered_matrices(self) -> int:
+        return self.state.gathered(*self.stack_names)
 
     @functools.cached_property
     def weight_bytes(self) -> int:
-        return 4 * (self.matrices + self.stored("rest"))
+        return self.state.stored_bytes(*self.stack_names, REST)
+
+    @property
+    def optimizer_bytes(self) -> int:
+        return self.state.stored_bytes(OPTIMIZER)
 
     @property
     def norm_gathers(self) -> float:
@@ -137,17 +159,18 @@ class Share:
     @functools.cached_property
     def loss_chunks(self) -> int:
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # These sizes are a device's already.
-            return chunk_count(self.rows, self.work.stacks[-1].length, self.vocab, self.work.bfloat16_logits)
+            length = math.ceil(self.work.stacks[-1].length / self.choice.sequence)
+            return chunk_count(self.rows, length, self.vocab, self.work.bfloat16_logits)
 
     def layer_bytes(self, stack: StackCost, layer: Sequence[Cost], remat: Remat) -> int:
         """The activations of one layer that `remat` keeps for the backward pass."""
         stream = stack.length * self.config.d_model * self.work.itemsize
         in_sublayers = sum(cost.kept_bytes[remat] for cost in layer)
         if remat != "none":  # The layer's input too.
-            return self.rows * (in_sublayers + stream) // self.choice.tensor
+            return self.for_rows(in_sublayers + stream) // self.choice.tensor
         before_norms = len(layer) * stream
         after_norms = len(layer) * stream  # gathered along `tensor`
-        return self.rows * ((in_sublayers + before_norms) // self.choice.tensor + after_norms)
+        return self.for_rows((in_sublayers + before_norms) // self.choice.tensor + after_norms)
 
     def stack_bytes(self, stack: StackCost, remat: Remat) -> int:
         return sum(count * self.layer_bytes(stack, layer, remat) for layer, count in stack.kinds)
@@ -155,10 +178,10 @@ class Share:
 
 def shares_on(work: Workload, mesh: MeshConfig, held: Mapping[str, Any]) -> Iterator[Share]:
     """One for each choice on a mesh that agrees with `held`, which has some of a `Choice`'s fields."""
-    rows = max(work.recipe.batch_size // (mesh.data * mesh.fsdp), 1)
+    rows = max(work.recipe.batch_size // shards("batch", mesh.shape), 1)
     divisors = {count for low in range(1, math.isqrt(rows) + 1) if rows % low == 0 for count in (low, rows // low)}
     for microbatches in sorted(divisors):
         for remat in get_args(Remat):
-            choice = Choice(*mesh.sizes, remat, microbatches)
+            choice = Choice.on(mesh, remat, microbatches)
             if all(getattr(choice, key) == value for key, value in held.items()):
                 yield Share(work, choice)

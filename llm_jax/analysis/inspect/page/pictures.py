@@ -1,6 +1,6 @@
 """Pictures of which device holds which block of a matrix.
 
-A block's hue tells its place along one mesh axis and its shade along another, as in the map of the devices.
+A block's hue tells its place along one mesh axis and its shade along the others, as in the map of the devices.
 """
 
 import json
@@ -29,7 +29,7 @@ class Painter:
         cutting = {name for leaf in report.leaves for names in leaf.cuts for name in names}
         sharding_axes = [name for name in self._mesh if name in cutting]
         self._hue_axis = sharding_axes[-1] if sharding_axes else None
-        self._shade_axis = sharding_axes[-2] if len(sharding_axes) > 1 else None
+        self._shade_axes = tuple(sharding_axes[:-1])
 
     def device_map(self) -> str:
         names = [name for name, size in self._mesh.items() if size > 1]
@@ -43,10 +43,11 @@ class Painter:
         return f'{self._grid("The devices", (_WIDTH, height), rows, columns)}<p class="note">{legend}</p>'
 
     def matrix(self, leaf: Leaf) -> str:
-        """The last two sides, not to scale, since one may be 64 times the other."""
+        """The last two sides, not to scale, since one may be 64 times the other. Experts lie one below another."""
         stretch = 1.5 * (leaf.shape[-1] / leaf.shape[-2]) ** (1 / 6)
         width = round(np.clip(_HEIGHT * stretch, 0.6 * _WIDTH, _WIDTH))
-        return self._grid(leaf.path, (width, _HEIGHT), *leaf.cuts[-2:])
+        rows = tuple(name for names in leaf.cuts[:-1] for name in names)
+        return self._grid(leaf.path, (width, _HEIGHT), rows, leaf.cuts[-1])
 
     def _count(self, names: Names) -> int:
         return math.prod(self._mesh[name] for name in names)
@@ -93,11 +94,12 @@ class Painter:
 
     def _colour(self, place: dict[str, int]) -> str:
         """Grey where the axis of hues does not cut."""
-        fractions = {name: coordinate / self._mesh[name] for name, coordinate in place.items()}
         lightness, chroma, hue = 0.8, 0.0, 250.0
-        if self._shade_axis in fractions:
-            lightness = 0.92 - 0.26 * fractions[self._shade_axis]
-        if self._hue_axis in fractions:
+        if place.keys() & self._shade_axes:
+            coordinates = [place.get(name, 0) for name in self._shade_axes]
+            shade = np.ravel_multi_index(coordinates, [self._mesh[name] for name in self._shade_axes])
+            lightness = 0.92 - 0.26 * (int(shade) / self._count(self._shade_axes))
+        if self._hue_axis in place:
             chroma = 0.1
-            hue += 360 * fractions[self._hue_axis]
+            hue += 360 * (place[self._hue_axis] / self._mesh[self._hue_axis])
         return f"oklch({lightness:.2f} {chroma:g} {hue:.0f})"
