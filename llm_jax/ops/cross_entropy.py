@@ -46,17 +46,34 @@ def logits(hidden: jax.Array, table: jax.Array, vocab_size: int) -> jax.Array:
 def chunk_count(batch: int, length: int, rows: int, in_bfloat16: bool = False) -> int:
     """The fewest chunks that keep a device's logits within their limit."""
     limit = CHUNK_BFLOAT16_LOGITS if in_bfloat16 else CHUNK_LOGITS
-    on_device = batch * length * rows / (shards("batch") * shards("vocab"))
-    return min(length, 2 ** max(0, math.ceil(math.log2(on_device / limit))))
+    own_length = math.ceil(length / shards("length"))
+    on_device = batch * own_length * rows / (shards("batch") * shards("vocab"))
+    return min(own_length, 2 ** max(0, math.ceil(math.log2(on_device / limit))))
 
 
 def _split(array: jax.Array, chunks: int) -> jax.Array:
-    padding = [(0, -array.shape[1] % chunks if axis == 1 else 0) for axis in range(array.ndim)]
-    return jnp.pad(array, padding).reshape(len(array), chunks, -1, *array.shape[2:]).swapaxes(0, 1)
+    """[B, T, ...] to [chunks, B, T / chunks, ...]. A chunk takes some of each device's piece, so no token moves."""
+    pieces, batch, rest = shards("length"), len(array), array.shape[2:]
+    if pieces == 1:
+        return _to_a_multiple(array, 1, chunks).reshape(batch, chunks, -1, *rest).swapaxes(0, 1)
+    by_piece = _to_a_multiple(array, 1, pieces).reshape(batch, pieces, -1, *rest)
+    by_chunk = _to_a_multiple(by_piece, 2, chunks).reshape(batch, pieces, chunks, -1, *rest)
+    return constrain(jnp.moveaxis(by_chunk, 2, 0).reshape(chunks, batch, -1, *rest), None, "batch", "length")
 
 
 def _join(array: jax.Array, length: int) -> jax.Array:
-    return array.swapaxes(0, 1).reshape(array.shape[1], -1, *array.shape[3:])[:, :length]
+    """The inverse of `_split`."""
+    pieces, (chunks, batch), rest = shards("length"), array.shape[:2], array.shape[3:]
+    if pieces == 1:
+        return array.swapaxes(0, 1).reshape(batch, -1, *rest)[:, :length]
+    by_chunk = jnp.moveaxis(array.reshape(chunks, batch, pieces, -1, *rest), 0, 2)
+    by_piece = by_chunk.reshape(batch, pieces, -1, *rest)[:, :, : math.ceil(length / pieces)]
+    return constrain(by_piece.reshape(batch, -1, *rest)[:, :length], "batch", "length")
+
+
+def _to_a_multiple(array: jax.Array, axis: int, count: int) -> jax.Array:
+    padding = [(0, -size % count if each == axis else 0) for each, size in enumerate(array.shape)]
+    return jnp.pad(array, padding)
 
 
 def _is_target(targets: jax.Array, scores: jax.Array) -> jax.Array:

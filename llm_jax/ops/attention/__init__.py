@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from llm_jax.errors import UserError
-from llm_jax.ops.attention import blocked, cudnn, plain
+from llm_jax.ops.attention import blocked, cudnn, plain, sequence
 from llm_jax.ops.attention.mask import Mask
 from llm_jax.ops.attention.problem import Problem
 from llm_jax.ops.tuning import is_tuned
@@ -88,10 +88,12 @@ def attend(
     The result means nothing for a query of segment 0, which is padding, or for one that sees no key.
     """
     attention = _choose(kernel, Problem.of(query, key, mask, bias))
-    if attention is plain.attention:
-        return attention(query, key, value, mask, bias, scale)
     on_shard = functools.partial(attention, scale=scale)
-    if jax.sharding.get_abstract_mesh().empty:
+    # In decoding, the few queries go to the cache, which stays cut along its length.
+    decodes = attention is plain.attention and (mask.offset is not None or query.shape[2] < shards("length"))
+    if shards("length") > 1 and not decodes:
+        return sequence.on_whole_rows(on_shard, query, key, value, mask, bias)
+    if attention is plain.attention or jax.sharding.get_abstract_mesh().empty:
         return on_shard(query, key, value, mask, bias)
     # Rows and heads are independent, so each device runs the kernel on its own and nothing crosses the mesh.
     batch = None if len(query) % shards("batch") else "batch"

@@ -88,8 +88,9 @@ def _first_line(error: Exception) -> str:
 
 def _cut_down(problem: Problem) -> Problem:
     """The same problem with a few heads, at lengths for which plain attention fits."""
-    kv_heads = min(problem.kv_heads, _KV_HEADS_PER_DEVICE * shards("kv_heads"))
-    group_size = min(problem.heads // problem.kv_heads, _HEADS_PER_GROUP)
+    devices = shards("kv_heads") * shards("length")  # that share out the heads of a row
+    kv_heads = min(problem.kv_heads, _KV_HEADS_PER_DEVICE * devices)
+    group_size = min(problem.heads // problem.kv_heads, _HEADS_PER_GROUP * math.ceil(devices / kv_heads))
     return problem._replace(
         heads=kv_heads * group_size,
         kv_heads=kv_heads,
@@ -124,7 +125,7 @@ def _example(problem: Problem) -> tuple[dict[str, jax.Array], Mask]:
 
     def normal(heads: int, length: int, stddev: float = 1) -> jax.Array:
         array = stddev * jax.random.normal(next(rngs), (rows, heads, length, problem.head_dim))
-        return constrain(array.astype(problem.dtype), "batch", "heads")
+        return constrain(array.astype(problem.dtype), "batch", "heads", "length")
 
     arrays = {
         "query": normal(problem.heads, problem.queries, stddev=2),  # Sharp weights, so that one key too many shows.
