@@ -50,7 +50,7 @@ def open_tasks(
 
     def open_pairs(paths: Sequence[AnyPath], task: str | None) -> Examples:
         kind = load_kind(task, data.reader_version)
-        examples, remarks = kind.encode(_read_rows(paths, kind), tokenizer, encoder_decoder=bool(target_length))
+        examples, remarks = kind.encode(_read_rows(paths, kind), tokenizer, bool(target_length), prefix_lm)
         for text, count in Counter(remark.text for remark in remarks).items():
             place = next(remark.place for remark in remarks if remark.text == text)
             terminal.warn(f"{place}: {text}, and there are {count:,}.")

@@ -18,6 +18,8 @@ _EMPTY = "the input or the target is empty. Such rows are kept"
 
 
 class Pairs(TaskKind):
+    same_for_prefix_lm = True
+
     def __init__(self, task: Task, version: int) -> None:
         self.task = task
         self._version = version

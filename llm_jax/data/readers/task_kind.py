@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from llm_jax.data.readers.row import Row
 from llm_jax.storage import AnyPath
@@ -57,6 +57,8 @@ class Room(NamedTuple):
 class TaskKind(ABC):
     """It is pickled for the processes that call `encode`, and keeps nothing from one call to the next."""
 
+    same_for_prefix_lm: ClassVar[bool] = False  # `encode` ignores `prefix_lm`, so one preparation serves both.
+
     @abstractmethod
     def definition(self) -> object:
         """As JSON: all in the task that decides its examples. Stored examples are made again when this changes."""
@@ -74,7 +76,9 @@ class TaskKind(ABC):
         """One for each of the row's examples, to train a tokenizer on."""
 
     @abstractmethod
-    def encode(self, rows: Sequence[Row], tokenizer: "Tokenizer", encoder_decoder: bool) -> EncodedRows:
+    def encode(
+        self, rows: Sequence[Row], tokenizer: "Tokenizer", encoder_decoder: bool, prefix_lm: bool = False
+    ) -> EncodedRows:
         """Uncut. What a row gives does not depend on the rows beside it."""
 
     @abstractmethod
