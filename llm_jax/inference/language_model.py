@@ -65,7 +65,7 @@ class LanguageModel:
         self.step = step  # of the training that gave these weights, if it is known
         self.module = build(config, Execution(dtype))
         self._tuned_module = build(config, Execution(dtype, tuned=True))
-        self.stop_ids = tuple(stop_ids) or (tokenizer.eos_id,)
+        self.stop_ids = tuple(stop_ids) or tokenizer.stop_ids
         self._weights = Weights(params, mesh)
 
     def _repr_html_(self) -> str:

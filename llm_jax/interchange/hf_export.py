@@ -44,7 +44,7 @@ def export(
         return
     try:
         with storage.new_folder(folder, _CONFIG) as draft:
-            _write_settings(draft.local, values, config, tokenizer, list(stop_ids or [tokenizer.eos_id]))
+            _write_settings(draft.local, values, config, tokenizer, list(stop_ids or tokenizer.stop_ids))
             _write_tokenizer(draft.local, config, tokenizer)
             _write_weights(draft, arrays)
     except (OSError, safetensors.SafetensorError) as error:

@@ -1,6 +1,7 @@
 """One tokenizer class, whatever its origin. Inside, each is a tokenizer.json of the `tokenizers` library."""
 
 import array
+import dataclasses
 import hashlib
 import json
 import re
@@ -17,6 +18,8 @@ from llm_jax.arguments import as_ids, as_texts
 from llm_jax.errors import UserError
 from llm_jax.storage import AnyPath
 from llm_jax.tokenizers import added_tokens, byte_vocabulary
+from llm_jax.tokenizers.special_tokens import AliasEncoder, alias, any_of, has_an_alias
+from llm_jax.tokenizers.usage import DEFAULT_TEMPLATE, TEMPLATE_FILES, Usage, read_usage
 
 SENTINELS = 100
 MAX_FILE_BYTES = 256 << 20
@@ -25,6 +28,7 @@ _MODEL_FILES = ("tokenizer.json", "spiece.model", "tokenizer.model")
 _SETTINGS_FILES = ("config.json", "special_tokens_map.json", "tokenizer_config.json")
 _ADDED_TOKENS_FILE = "added_tokens.json"
 _T5_FAMILIES = ("t5", "mt5")
+_FAMILIES_WITH_DEFAULT_NAMES = ("llama", "gpt2", "byt5", *_T5_FAMILIES)  # for the special tokens, in transformers
 _CLEANED_UP = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")  # transformers drops these spaces.
 _SENTINEL = re.compile(r"<extra_id_\d+>")
 _SENTINEL_WITH_NO_SPACE_BEFORE = re.compile(r"(?<=\S)<extra_id_\d+>")
@@ -40,13 +44,14 @@ _USUAL_NAMES = {
 class Tokenizer:
     """Text to ids and back. `roles` names the control tokens as transformers does: {"eos_token": "</s>", ...}."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, roles: dict[str, str]) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, roles: dict[str, str], usage: Usage | None = None) -> None:
         backend.no_padding()
         backend.no_truncation()
         added = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
         backend.add_special_tokens([token for token in dict.fromkeys(roles.values()) if token not in added])
         self._backend = backend
         self._roles = roles
+        self.usage = usage or Usage()
         ids: dict[str, Any] = {role: backend.token_to_id(token) for role, token in roles.items()}
         self.eos_id: int = ids["eos_token"]
         self.pad_id: int | None = ids.get("pad_token")
@@ -59,7 +64,7 @@ class Tokenizer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Without the encoders, since a pickled one would take text for control tokens again."""
-        return Tokenizer, (self._backend, self._roles)
+        return Tokenizer, (self._backend, self._roles, self.usage)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -69,6 +74,40 @@ class Tokenizer:
         parts = [spec["normalizer"], spec["pre_tokenizer"], spec["model"], added, self.eos_id]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """Those that end a text: the model's own, and EOS."""
+        return tuple(dict.fromkeys([*self.usage.stop_ids, self.eos_id]))
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.usage.templates.get(DEFAULT_TEMPLATE)
+
+    @property
+    def template_variables(self) -> dict[str, str]:
+        """The special tokens that a chat template knows by name, such as eos_token."""
+        named_roles = {role: token for role, token in self._roles.items() if role not in self.usage.unnamed_roles}
+        return {**self.usage.named_tokens, **named_roles}
+
+    @cached_property
+    def specials(self) -> dict[int, tokenizers.AddedToken]:
+        """The special tokens by id, without the sentinels."""
+        added = sorted(self._backend.get_added_tokens_decoder().items())
+        sentinels = set(self.sentinel_ids)
+        return {number: token for number, token in added if token.special and number not in sentinels}
+
+    @cached_property
+    def special_ids(self) -> dict[str, int]:
+        return {token.content: number for number, token in self.specials.items()}
+
+    @cached_property
+    def special_spelling(self) -> re.Pattern[str]:
+        return any_of(list(self.special_ids))
+
+    @cached_property
+    def alias_encoder(self) -> AliasEncoder:
+        return AliasEncoder(self._encoder(recognised=set(self.sentinel_ids)), self.specials)
+
     def encode(self, texts: Iterable[str]) -> list[list[int]]:
         """Adds no BOS or EOS. Text that looks like a control token stays text."""
         return _encode(self._text_encoder, as_texts("texts", texts))
@@ -76,9 +115,28 @@ class Tokenizer:
     def encode_prompts(self, texts: Sequence[str]) -> list[list[int]]:
         """As `encode`, but <extra_id_N> is a sentinel."""
         has_sentinels = self.sentinel_ids and any(_SENTINEL.search(text) for text in texts)
-        if self._sentinels_are_pieces:  # Such a piece begins with a space.
-            texts = [_SENTINEL_WITH_NO_SPACE_BEFORE.sub(r" \g<0>", text) for text in texts]
+        texts = [self.space_sentinels(text) for text in texts]
         return _encode(self._prompt_encoder if has_sentinels else self._text_encoder, texts)
+
+    def encode_with_special_tokens(self, texts: Sequence[str]) -> list[list[int]]:
+        """As `encode_prompts`, but every special token that a text spells is that token."""
+        return self.encode_marked([self.mark_special_tokens(text) for text in texts])
+
+    def mark_special_tokens(self, text: str) -> str:
+        """For `encode_marked` in this process. The result can be joined with other text, but not cut within a mark."""
+        return self.special_spelling.sub(lambda match: alias(self.special_ids[match[0]]), text)
+
+    def encode_marked(self, texts: Sequence[str]) -> list[list[int]]:
+        """As `encode_prompts`, but the special tokens that were marked are those tokens."""
+        if not any(map(has_an_alias, texts)):
+            return self.encode_prompts(texts)
+        aliased = self.alias_encoder
+        rows = _encode(aliased.encoder, [self.space_sentinels(text) for text in texts])
+        return [aliased.real_ids(ids).tolist() for ids in rows]
+
+    def space_sentinels(self, text: str) -> str:
+        """Where the sentinels are ordinary pieces, each begins with a space."""
+        return _SENTINEL_WITH_NO_SPACE_BEFORE.sub(r" \g<0>", text) if self._sentinels_are_pieces else text
 
     def decode(self, ids: Any, *, specials: bool = False, clean_up: bool = True) -> str:
         """Without `clean_up`, a space before punctuation stays even if the model's settings ask to drop it."""
@@ -95,6 +153,17 @@ class Tokenizer:
         tokens = zip(encoding.ids, encoding.offsets, strict=True)
         return [text[start:end] for token, (start, end) in tokens if token == self.unk_id]
 
+    def with_usage(self, **changes: Any) -> "Tokenizer":
+        """A copy with these fields of `usage` changed. It shares the encoders, which do not depend on them."""
+        copy = object.__new__(Tokenizer)
+        vars(copy).update(vars(self), usage=dataclasses.replace(self.usage, **changes))
+        return copy
+
+    def with_stop_ids(self, ids: Iterable[int]) -> "Tokenizer":
+        """A copy that also has these, and has them first."""
+        stop_ids = tuple(dict.fromkeys([*ids, *self.usage.stop_ids]))
+        return self.with_usage(stop_ids=() if stop_ids == (self.eos_id,) else stop_ids)
+
     def with_sentinels(self, sentinels: int = SENTINELS) -> "Tokenizer":
         """A copy with so many sentinels after its last id, if it has none."""
         backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
@@ -103,7 +172,7 @@ class Tokenizer:
             lstrip = len(self.encode(["a a"])[0]) < 3
             names = [f"<extra_id_{number}>" for number in reversed(range(sentinels))]
             backend.add_special_tokens([tokenizers.AddedToken(name, lstrip=lstrip, special=True) for name in names])
-        return Tokenizer(backend, self._roles)
+        return Tokenizer(backend, self._roles, self.usage)
 
     def for_encoder_decoder(self, sentinels: int = SENTINELS) -> "Tokenizer":
         """A copy with T5's conventions: sentinels if there are none, and, in transformers, EOS after each text."""
@@ -112,7 +181,7 @@ class Tokenizer:
         backend.post_processor = processors.TemplateProcessing(
             single=["$A", eos], pair=["$A", eos, "$B", eos], special_tokens=[(eos, self.eos_id)]
         )
-        return Tokenizer(backend, self._roles)
+        return Tokenizer(backend, self._roles, self.usage)
 
     def save(self, folder: Path) -> None:
         """Writes files that `load_tokenizer` and transformers' AutoTokenizer both read."""
@@ -120,7 +189,9 @@ class Tokenizer:
             "tokenizer_class": "PreTrainedTokenizerFast",  # The one class that takes tokenizer.json as it stands.
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
-            **self._roles,
+            **self.template_variables,
+            **{f"{role}_id": self._backend.token_to_id(self._roles[role]) for role in self.usage.unnamed_roles},
+            **self.usage.settings(),
         }
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "tokenizer.json").write_text(_to_json(self._spec()), encoding="utf-8")
@@ -248,7 +319,8 @@ def load_tokenizer(source: str | AnyPath) -> Tokenizer:
     family = str(settings.get("tokenizer_class") or settings.get("model_type")).lower()
     _follow_transformers(backend, family, clean_up=settings.get("clean_up_tokenization_spaces") is True)
     listed = _read_added_tokens(path.parent, settings) if path.name in _MODEL_FILES else {}
-    return _with_added_tokens(backend, listed, path.parent, settings, is_t5=family.startswith(_T5_FAMILIES))
+    tokenizer = _with_added_tokens(backend, listed, path.parent, settings, is_t5=family.startswith(_T5_FAMILIES))
+    return _with_usage(tokenizer, path.parent, settings, family) if path.name in _MODEL_FILES else tokenizer
 
 
 def byt5_tokenizer() -> Tokenizer:
@@ -262,7 +334,17 @@ def _load_byt5(folder: AnyPath) -> Tokenizer:
     settings = _read_all_settings(folder)
     listed = _read_added_tokens(folder, settings)
     tokenizer = _with_added_tokens(byte_vocabulary.byt5_backend(), listed, folder, settings, is_t5=False)
-    return tokenizer.for_encoder_decoder(sentinels=0)
+    return _with_usage(tokenizer.for_encoder_decoder(sentinels=0), folder, settings, "byt5")
+
+
+def _with_usage(tokenizer: Tokenizer, folder: AnyPath, settings: dict[str, Any], family: str) -> Tokenizer:
+    roles = tokenizer._roles
+    added = tokenizer._backend.get_added_tokens_decoder().values()
+    usage = read_usage(folder, settings, roles, {token.content for token in added if token.special})
+    if usage.templates and not family.startswith(_FAMILIES_WITH_DEFAULT_NAMES):
+        unnamed = tuple(role for role in roles if role not in settings and role != "eos_token")
+        usage = dataclasses.replace(usage, unnamed_roles=unnamed)
+    return tokenizer.with_usage(**vars(usage))
 
 
 def _is_byt5(settings: dict[str, Any]) -> bool:
@@ -313,7 +395,7 @@ def _find_model_file(source: str | AnyPath) -> AnyPath:
     if path.suffix in (".json", ".model") and not path.exists():
         raise UserError(f"There is no tokenizer file {source}. Check the path.")
     folder = _run_of_a_checkpoint(path) or hub.locate(
-        str(source), [*_MODEL_FILES, *_SETTINGS_FILES, _ADDED_TOKENS_FILE]
+        str(source), [*_MODEL_FILES, *_SETTINGS_FILES, _ADDED_TOKENS_FILE, *TEMPLATE_FILES]
     )
     # A run, a saved model and prepared data keep theirs in the subfolder. One beside it is somebody else's.
     is_ours = any((folder / name).is_file() for name in ("config.yaml", "model.yaml", "prepared.json"))

@@ -31,7 +31,7 @@ def mesh_settings(settings: list[str]) -> dict[str, int] | None:
 
     values = parse_overrides(settings)
     if set(values) - {"mesh"} or not isinstance(values.get("mesh", {}), dict):
-        raise UserError(f"Only mesh.data, mesh.fsdp and mesh.tensor can be set here, not {' '.join(settings)}.")
+        raise UserError(f"Only the mesh's sizes, such as mesh.tensor=2, can be set here, not {' '.join(settings)}.")
     return values.get("mesh")
 
 

@@ -1,0 +1,1 @@
+"""Conversations as ids, through a chat template."""
