@@ -28,6 +28,8 @@ def logits(hidden: jax.Array, table: jax.Array, vocab_size: int) -> jax.Array:
     """[B, T, V] in float32, with the table's padding masked."""
     table = table.astype(hidden.dtype)
     batch, length, _ = hidden.shape
+    if length < shards("length"):  # A prompt's last token is still on the device that had its piece.
+        hidden = constrain(hidden, "batch", None, "features")
     decodes_several_rows = length == 1 and batch > 1
     if decodes_several_rows and platform() == "cpu":
         # XLA repacks a product's right operand at each call, so the table has to be the left one.
