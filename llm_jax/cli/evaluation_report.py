@@ -11,7 +11,7 @@ _WORTH_REPEATING = ("cut:", "unknown tokens:")  # Of a task's own protocol, belo
 
 def as_json(result: "Evaluation") -> dict[str, Any]:
     output: dict[str, Any] = {} if result.step is None else {"step": result.step}
-    output |= {"examples": result.examples, "unknown_tokens": result.unknown_tokens}
+    output |= {"examples": result.examples, "unknown_tokens": result.unknown_tokens, **result.counts}
     output |= {name: value if math.isfinite(value) else None for name, value in result.metrics.items()}
     if result.tasks:
         output["score"] = result.metrics.get("score")
@@ -26,6 +26,7 @@ def as_text(result: "Evaluation") -> str:
         lines = _table(result)
     else:
         lines = [f"{'examples':<15} {result.examples:,}"]
+        lines += [f"{name:<15} {count:,}" for name, count in result.counts.items()]
         lines += [_figure_line(name, value) for name, value in result.metrics.items()]
     if result.step is not None:  # Below the figures, since scripts read those by their line.
         lines.append(f"{'step':<15} {result.step:,}")

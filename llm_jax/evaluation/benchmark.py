@@ -1,16 +1,14 @@
 """A task or a suite that is read and encoded once, to score many sets of weights: those of a run as it trains."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from llm_jax.data.readers.suites import SUITES, Suite, suite_named
-from llm_jax.data.readers.tasks import load_task
 from llm_jax.evaluation.arguments import tables_in
-from llm_jax.evaluation.metrics import check_metrics
 from llm_jax.evaluation.suite import combine, is_whole, whole_tasks
-from llm_jax.evaluation.tasks.prompts import PromptEncoder
-from llm_jax.evaluation.tasks.rows import Selection, figure_prefix, read_suite_rows, read_task_rows
-from llm_jax.evaluation.tasks.scorer import TaskScorer
+from llm_jax.evaluation.tasks.job import Options, Rows, RowScorer, Selection
+from llm_jax.evaluation.tasks.kinds import load_scored_kind
+from llm_jax.evaluation.tasks.rows import figure_prefix, read_suite_rows
 from llm_jax.inference.language_model import LanguageModel
 from llm_jax.models.config import ModelConfig
 from llm_jax.tokenizers.tokenizer import Tokenizer
@@ -18,7 +16,7 @@ from llm_jax.tokenizers.tokenizer import Tokenizer
 
 @dataclasses.dataclass(frozen=True)
 class Benchmark:
-    scorers: dict[str, TaskScorer]
+    scorers: dict[str, RowScorer]
     figure_names: tuple[str, ...]  # The keys of what `run` gives: "sst2/accuracy", and a suite's "sst2/score".
     suite: Suite | None = None
 
@@ -40,17 +38,14 @@ def prepare_benchmark(
 ) -> Benchmark:
     """Reads, checks and encodes the first `limit` examples of a task, or of each set of a suite. Needs no weights."""
     suite = suite_named(task)
+    sets: Mapping[str, Rows]
     if suite:
         sets, _ = read_suite_rows(suite, data, Selection(limit))
     else:
-        definition = load_task(task, also=SUITES)
-        check_metrics(definition, task)
-        sets = {figure_prefix(task): read_task_rows(definition, tables_in("data", list(data)), Selection(limit))}
-    scorers = {}
-    for name, rows in sets.items():
-        encoder = PromptEncoder(config, tokenizer, rows.shots, length)
-        scorer = TaskScorer.prepare(rows.task, rows.examples, encoder, beams=1)
-        scorers[name] = dataclasses.replace(scorer, stops_early=False)
+        kind = load_scored_kind(task, also=SUITES)
+        sets = {figure_prefix(task): kind.read(tables_in("data", list(data)), Selection(limit), (), needs_labels=True)}
+    jobs = {name: rows.job(config, tokenizer, length, Options()) for name, rows in sets.items()}
+    scorers = {name: job.scorer.with_fixed_shapes() for name, job in jobs.items()}
     names = [f"{name}/{figure}" for name, scorer in scorers.items() for figure in scorer.figure_names()]
     if suite:
         names.extend(f"{member.task}/score" for member in whole_tasks(suite, sets))

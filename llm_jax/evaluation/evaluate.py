@@ -5,7 +5,7 @@ import inspect
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
@@ -14,7 +14,6 @@ from llm_jax import terminal
 from llm_jax.arguments import require
 from llm_jax.data.readers.row import fold
 from llm_jax.data.readers.suites import SUITES, suite_named
-from llm_jax.data.readers.tasks import load_task
 from llm_jax.errors import UserError, unknown
 from llm_jax.evaluation.arguments import (
     Paths,
@@ -26,20 +25,17 @@ from llm_jax.evaluation.arguments import (
     whole_number,
 )
 from llm_jax.evaluation.documents import PlainText
-from llm_jax.evaluation.metrics import check_metrics
 from llm_jax.evaluation.plain_text import PerplexityScorer, SpanCorruptionScorer
 from llm_jax.evaluation.result import Evaluation
 from llm_jax.evaluation.suite import combine
-from llm_jax.evaluation.tasks.prompts import PromptEncoder
-from llm_jax.evaluation.tasks.rows import Selection, TaskRows, read_suite_rows, read_task_rows
-from llm_jax.evaluation.tasks.scorer import TaskScorer
+from llm_jax.evaluation.tasks.job import Job, Options, Rows, Scorer, Selection
+from llm_jax.evaluation.tasks.kinds import load_scored_kind
+from llm_jax.evaluation.tasks.rows import read_suite_rows
 from llm_jax.evaluation.unknown_tokens import UnknownTokens
 from llm_jax.inference.language_model import LanguageModel
 from llm_jax.inference.loading import load_opened
-from llm_jax.models.config import ModelConfig
 from llm_jax.runs.stored_model import StoredModel, open_model
 from llm_jax.sharding.hosts import is_leader
-from llm_jax.tokenizers.tokenizer import Tokenizer
 
 # The default lengths for plain text, unless the model is a run or takes less: T5's, and GPT-3's.
 _TEXT_LENGTHS = {"span_corruption": 512, "perplexity": 2048}
@@ -58,20 +54,22 @@ def evaluate(
     stride: int | None = None,
     column: str = "text",
     seed: int = 0,
+    chat_template: str | Path | None = None,
     mesh: Any = None,
     precision: str = "auto",
     **unknown_options: Any,
 ) -> Evaluation:
     """Scores `model` on the first `limit` examples in `data`. The options are those of `llm-jax evaluate`.
 
-    `task` is a shipped task, a task file, "glue", "superglue", "span_corruption", "perplexity", or None for `input`
-    and `target` columns.
+    `task` is a shipped task such as "chat", a task file, "glue", "superglue", "span_corruption", "perplexity", or None
+    for `input` and `target` columns.
     """
     if unknown_options:
         raise unknown("option", next(iter(unknown_options)), _option_names())
     require("model", model, LanguageModel | str | os.PathLike, "a loaded model, a folder or a Hub id")
     require("task", task, str | os.PathLike | None, "a task's name, a task file or None")
     require("column", column, str, "a column's name")
+    require("chat_template", chat_template, str | os.PathLike | None, "a template's name or file, or a model")
     require("mesh", mesh, Mesh | Mapping | None, 'a mesh, or its sizes such as {"tensor": 2}')
     require("precision", precision, str, "auto, float32 or bfloat16")
     data_paths = path_list("data", data)
@@ -85,17 +83,19 @@ def evaluate(
 
     text_task = fold(str(task)) if fold(str(task)) in _TEXT_LENGTHS else None
     suite = suite_named(str(task))
-    definition = None
+    kind = None
     if not text_task and not suite:
-        definition = load_task(str(task) if task else None, also=[*SUITES, *_TEXT_LENGTHS])
-        check_metrics(definition, str(task))
-    generates = definition.scoring == "generation" if definition else suite is not None
-    if shots and text_task:
+        kind = load_scored_kind(str(task) if task else None, also=[*SUITES, *_TEXT_LENGTHS])
+    generates = kind.generates if kind else suite is not None
+    takes_shots = kind.takes_shots if kind else suite is not None
+    if shots and not takes_shots:
         raise misplaced("shots", "a task with inputs and targets")
     if shot_paths and not shots:
         raise misplaced("shots-from", "--shots")
     if beams > 1 and not generates:
         raise misplaced("beams", "a task that is scored by generation")
+    if chat_template is not None and not (kind and kind.uses_chat_template):
+        raise misplaced("chat-template", "a task of conversations, such as --task chat")
     if stride and text_task != "perplexity":
         raise misplaced("stride", "--task perplexity")
     if column != "text" and not text_task:
@@ -106,26 +106,29 @@ def evaluate(
     # The files are read first, then the model's config and tokenizer, and its weights only once nothing is refused.
     name = str(task or "")
     selection = Selection(limit, shots, seed)
+    sets: Mapping[str, Rows]
     if suite:
         sets, missing = read_suite_rows(suite, data_paths, selection, shot_paths)
-    elif definition:
+    elif kind:
         files = tables_in("data", data_paths)
         shot_files = tables_in("shots_from", shot_paths) if shot_paths else []
-        sets = {name: read_task_rows(definition, files, selection, shot_files, needs_labels=False)}
+        sets = {name: kind.read(files, selection, shot_files, needs_labels=False)}
     else:
         files = files_in("data", data_paths)
     described = model if isinstance(model, LanguageModel) else open_model(model)
     tokenizer = described.tokenizer if isinstance(described, LanguageModel) else described.tokenizer()
     length = _choose_length(described, length, text_task)
+    jobs: dict[str, Job[Scorer]]
     if text_task:
         _check_architecture(text_task, described.config.encoder_decoder)
         text = PlainText(files, column, tokenizer, UnknownTokens(tokenizer))
         if text_task == "span_corruption":
-            jobs = {name: _Job(SpanCorruptionScorer(text, length, limit, seed), text.unknown, [])}
+            jobs = {name: Job(SpanCorruptionScorer(text, length, limit, seed), text.unknown, [])}
         else:
-            jobs = {name: _Job(PerplexityScorer(text, length, stride, limit), text.unknown, [])}
+            jobs = {name: Job(PerplexityScorer(text, length, stride, limit), text.unknown, [])}
     else:
-        jobs = {name: _task_job(rows, described.config, tokenizer, length, beams) for name, rows in sets.items()}
+        options = Options(beams, None if chat_template is None else str(chat_template))
+        jobs = {name: rows.job(described.config, tokenizer, length, options) for name, rows in sets.items()}
     if is_leader():
         for job in jobs.values():
             job.unknown_tokens.warn()
@@ -138,23 +141,7 @@ def evaluate(
     return dataclasses.replace(whole, protocol=[*whole.protocol, _precision_line(lm)], step=lm.step)
 
 
-class _Job(NamedTuple):
-    """Encoded data that waits for the weights."""
-
-    scorer: TaskScorer | SpanCorruptionScorer | PerplexityScorer
-    unknown_tokens: UnknownTokens
-    protocol: list[str]
-
-
-def _task_job(rows: TaskRows, config: ModelConfig, tokenizer: Tokenizer, length: int, beams: int) -> _Job:
-    encoder = PromptEncoder(config, tokenizer, rows.shots, length)
-    scorer = TaskScorer.prepare(rows.task, rows.examples, encoder, beams)
-    unknown_tokens = UnknownTokens(tokenizer)
-    encoder.count_unknown(rows.examples, unknown_tokens)
-    return _Job(scorer, unknown_tokens, rows.protocol)
-
-
-def _run(name: str, job: _Job, lm: LanguageModel) -> Evaluation:
+def _run(name: str, job: Job[Scorer], lm: LanguageModel) -> Evaluation:
     with terminal.progress_bar() as bar:
         entry = bar.add_task(f"Evaluating {name}", total=1)
         result = job.scorer.run(lm, lambda share: bar.update(entry, completed=share))

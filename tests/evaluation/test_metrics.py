@@ -11,6 +11,7 @@ from llm_jax.errors import UserError
 from llm_jax.evaluation import metrics
 from llm_jax.evaluation.measures.words import RougeTokenizer
 from llm_jax.evaluation.metrics import check_metrics, measure, register_metric
+from llm_jax.evaluation.tasks.kinds import load_scored_kind
 
 
 @pytest.fixture(autouse=True)
@@ -216,4 +217,4 @@ def test_the_nearest_name_may_be_a_registered_one():
 
 @pytest.mark.parametrize("name", shipped_tasks())
 def test_shipped_tasks_name_built_in_metrics(name):
-    check_metrics(load_task(name), name)
+    assert load_scored_kind(name, also=())  # It checks them.

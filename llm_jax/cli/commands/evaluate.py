@@ -14,7 +14,7 @@ from llm_jax.storage import AnyPath
 
 _NEED_DATA = (
     *("task", "limit", "shots", "shots_from", "beams", "length"),
-    *("stride", "column", "seed", "precision", "predictions"),
+    *("stride", "column", "seed", "chat_template", "precision", "predictions"),
 )
 
 
@@ -33,7 +33,7 @@ def evaluate(
     task: Annotated[
         str | None,
         typer.Option(
-            help="A shipped task, a task file, glue, superglue, perplexity or span_corruption. "
+            help="A shipped task, a task file, chat, glue, superglue, perplexity or span_corruption. "
             "Else columns input and target."
         ),
     ] = None,
@@ -49,6 +49,9 @@ def evaluate(
     ] = None,
     column: Annotated[str, typer.Option(help="The column of a table that holds plain text.")] = "text",
     seed: Annotated[int, typer.Option(help="Draws the shots, and span corruption's masks.")] = 0,
+    chat_template: Annotated[
+        str | None, typer.Option(help="For conversations: plain, chatml, a .jinja file or a model. Default: its own.")
+    ] = None,
     precision: Precision = "auto",
     predictions: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write each row's prediction to this new JSON Lines file.")
@@ -82,6 +85,7 @@ def evaluate(
         stride=stride,
         column=column,
         seed=seed,
+        chat_template=chat_template,
         precision=precision,
         mesh=mesh_settings(mesh or []),
     )

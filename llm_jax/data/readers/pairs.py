@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 
 from llm_jax.data.readers.example import Example
 from llm_jax.data.readers.row import Row
+from llm_jax.data.readers.spelled_tokens import SpelledTokens
 from llm_jax.data.readers.task import Task
 from llm_jax.data.readers.task_kind import EncodedExample, EncodedRows, Remark, Room, TaskKind
-from llm_jax.data.readers.tasks import encode_pairs, for_decoder, read_task_files
+from llm_jax.data.readers.tasks import encode_pairs, for_decoder, read_task_files, with_eos
 from llm_jax.storage import AnyPath
 
 if TYPE_CHECKING:
@@ -27,24 +28,30 @@ class Pairs(TaskKind):
     def definition(self) -> object:
         return self.task.model_dump(mode="json", exclude=_ONLY_FOR_SCORING, exclude_defaults=True)
 
+    def template(self, tokenizer: "Tokenizer") -> object:
+        return SpelledTokens(self.task, tokenizer).ids or None
+
     def read_rows(self, paths: Sequence[AnyPath]) -> Iterator[Row]:
         return read_task_files(self.task, paths, self._version)
 
     def texts(self, row: Row) -> list[str]:
-        return [f"{example.input} {example.target}" for example in self.task.for_training(self._render([row]))]
+        return [f"{example.input} {example.target}" for example in self.task.for_training(_render(self.task, [row]))]
 
     def encode(
         self, rows: Sequence[Row], tokenizer: "Tokenizer", encoder_decoder: bool, prefix_lm: bool = False
     ) -> EncodedRows:
-        rendered = self._render(rows)
+        rendered = _render(self.task, rows)
         remarks = [Remark(example.place, _EMPTY) for example in rendered if self._is_empty(example)]
+        spelled = SpelledTokens(self.task, tokenizer)
+        if spelled.ids:  # Only now, so that the message about a faulty row shows no marks.
+            rendered = [spelled.mark_cells(example) for example in _render(spelled.task, rows)]
         taught = self.task.for_training(rendered)
         if encoder_decoder:
             texts = [(example.input, example.target) for example in taught]
             pairs = encode_pairs(tokenizer, texts, encoder_decoder=True)
             return EncodedRows([EncodedExample(prompt, target) for prompt, target in pairs], remarks)
         pairs = encode_pairs(tokenizer, [for_decoder(example) for example in taught], encoder_decoder=False)
-        return EncodedRows([EncodedExample(prompt, [*target, tokenizer.eos_id]) for prompt, target in pairs], remarks)
+        return EncodedRows([EncodedExample(prompt, with_eos(target, tokenizer)) for prompt, target in pairs], remarks)
 
     def cut(self, example: EncodedExample, room: Room, tokenizer: "Tokenizer") -> EncodedExample:
         prompt, target = example.input, example.target
@@ -60,12 +67,13 @@ class Pairs(TaskKind):
             prompt = prompt[: size - len(target)]
         return EncodedExample(prompt, target)
 
-    def _render(self, rows: Sequence[Row]) -> list[Example]:
-        return [self.task.render(inner) for row in rows for inner in self.task.rules.rows(row)]
-
     def _is_empty(self, example: Example) -> bool:
         lacks_target = not example.target.strip() and not self.task.rules.allows_empty_targets
         return lacks_target or not example.input.strip()
+
+
+def _render(task: Task, rows: Sequence[Row]) -> list[Example]:
+    return [task.render(inner) for row in rows for inner in task.rules.rows(row)]
 
 
 def _cut_before_eos(ids: list[int], length: int) -> list[int]:

@@ -29,6 +29,7 @@ class Task(Settings):
     header: tuple[str, ...] = ()  # The columns' names, in a TSV or CSV file that has none.
     strip: bool = False  # Removes the whitespace around every cell, even a quoted one.
     clean: dict[str, str] = pydantic.Field(default_factory=dict)  # A field or one of PARTS -> one of CLEANERS.
+    special_tokens: Literal["template", "everywhere", "nowhere"] = "template"  # Where their text stands for them.
     scoring: Literal["generation", "likelihood"] = "generation"
     metrics: tuple[str, ...] = ("accuracy",)  # Evaluation checks the names; training needs none.
     max_new_tokens: Size = 256
@@ -182,7 +183,10 @@ def _first_template_for(row: Row, templates: Sequence[str]) -> str:
         if not missing:
             return template
         lacking.append(" with ".join(repr(name) for name in dict.fromkeys(missing)))
-    raise row.missing(", nor ".join(lacking))
+    error = row.missing(", nor ".join(lacking))
+    if row.has("messages") or row.has("conversations"):
+        raise UserError(f"{error} For conversations, the task is chat.")
+    raise error
 
 
 def _choose(answer: str, choices: tuple[str, ...], by_place: bool) -> str:

@@ -1,7 +1,7 @@
 """Finds a task by its name, reads its examples from files, and turns them into ids."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from llm_jax import storage, terminal
@@ -16,9 +16,13 @@ from llm_jax.data.readers.unlabelled import render_with_or_without_labels
 from llm_jax.errors import UserError, unknown
 from llm_jax.settings.yaml_files import lines_of_keys, read_yaml, shipped_configs
 from llm_jax.storage import AnyPath
+from llm_jax.tokenizers.special_tokens import has_an_alias
 
 if TYPE_CHECKING:
     from llm_jax.tokenizers.tokenizer import Tokenizer
+
+_PairIds = tuple[list[int], list[int]]
+_Encode = Callable[[list[str]], list[list[int]]]
 
 
 def shipped_tasks() -> list[str]:
@@ -42,9 +46,10 @@ def load_task(name_or_path: str | None, also: Iterable[str] = (), version: int =
     if name_or_path is None:
         return Task(strip=version == 1)
     path = find_task_file(name_or_path, also)
+    defaults = {"special_tokens": "nowhere"} if version < 3 else {}
     if version == 1:
-        return Task.parse(read_yaml(path) | {"strip": True}, str(path))
-    task = Task.parse(read_yaml(path, as_typed=(*PARTS, "labels", "header")), str(path))
+        return Task.parse(defaults | read_yaml(path) | {"strip": True}, str(path))
+    task = Task.parse(defaults | read_yaml(path, as_typed=(*PARTS, "labels", "header")), str(path))
     _check_labels_differ(task, path)
     return task
 
@@ -128,21 +133,45 @@ def encode_pairs(
 
     An encoder-decoder gets an EOS after each side. For a decoder-only model the text is encoded whole and split where
     the context's own tokens end, as in lm-eval, so the context's last spaces belong to the continuation, and so does a
-    token that spans the join. There is no EOS, except in place of an empty context.
+    token that spans the join. There is no EOS, except in place of an empty context. Special tokens are those that
+    `SpelledTokens` has marked.
     """
-    if encoder_decoder:
-        inputs = tokenizer.encode_prompts([text for text, _ in pairs])
-        targets = tokenizer.encode_prompts([text for _, text in pairs])
-        eos = [tokenizer.eos_id]
-        return [(input_ids + eos, target_ids + eos) for input_ids, target_ids in zip(inputs, targets, strict=True)]
-    contexts = tokenizer.encode([context.rstrip() for context, _ in pairs])
-    wholes = tokenizer.encode([context + continuation for context, continuation in pairs])
+    is_marked = [has_an_alias(given) or has_an_alias(target) for given, target in pairs]
+    plain = [pair for pair, marked in zip(pairs, is_marked, strict=True) if not marked]
+    encode = _encode_apart if encoder_decoder else _encode_together
+    encoded = iter(encode(tokenizer, plain, tokenizer.encode_prompts if encoder_decoder else tokenizer.encode))
+    if not any(is_marked):
+        return list(encoded)
+    with_marks = iter(encode(tokenizer, list(itertools.compress(pairs, is_marked)), tokenizer.encode_marked))
+    return [next(with_marks if marked else encoded) for marked in is_marked]
+
+
+def _encode_apart(tokenizer: "Tokenizer", pairs: Sequence[tuple[str, str]], encode: _Encode) -> list[_PairIds]:
+    inputs = encode([text for text, _ in pairs])
+    targets = encode([text for _, text in pairs])
+    return [
+        (with_eos(input_ids, tokenizer), with_eos(target_ids, tokenizer))
+        for input_ids, target_ids in zip(inputs, targets, strict=True)
+    ]
+
+
+def _encode_together(tokenizer: "Tokenizer", pairs: Sequence[tuple[str, str]], encode: _Encode) -> list[_PairIds]:
+    contexts = encode([context.rstrip() for context, _ in pairs])
+    wholes = encode([context + continuation for context, continuation in pairs])
+    bos = list(tokenizer.prefix_ids)
     encoded = []
     for context, whole in zip(contexts, wholes, strict=True):
         split = shared_length(context, whole)
-        context_ids = [*tokenizer.prefix_ids, *whole[:split]]
+        context_ids = whole[:split]
+        if context_ids[: len(bos)] != bos:  # A template may have spelled it.
+            context_ids = bos + context_ids
         encoded.append((context_ids or [tokenizer.eos_id], whole[split:]))
     return encoded
+
+
+def with_eos(ids: list[int], tokenizer: "Tokenizer") -> list[int]:
+    """A template may have spelled it."""
+    return ids if ids[-1:] == [tokenizer.eos_id] else [*ids, tokenizer.eos_id]
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:

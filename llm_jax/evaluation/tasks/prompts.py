@@ -54,7 +54,8 @@ class PromptEncoder:
             for row, target, (context, ids) in zip(rows, targets, encoded, strict=True)
         )
 
-    def count_unknown(self, examples: Sequence[Example], unknown: UnknownTokens) -> None:
+    def count_unknown(self, examples: Sequence[Example]) -> UnknownTokens:
+        unknown = UnknownTokens(self.tokenizer)
         for example in examples:
             unknown.count("targets", example.place, self._shortened(example.target, keep_start=True))
             unknown.count("inputs", example.place, self._shortened(example.input, self._keeps_start))
@@ -64,6 +65,7 @@ class PromptEncoder:
             other_choices.pop(example.target, None)
         for choice, row in other_choices.items():
             unknown.count("targets", row.place, self._shortened(choice, keep_start=True))
+        return unknown
 
     @property
     def _bos(self) -> list[int]:
@@ -123,7 +125,7 @@ class PromptEncoder:
         return text
 
     def _token_count(self, text: str) -> int:
-        return len(self.tokenizer.encode_prompts([text])[0])
+        return len(self.tokenizer.encode_marked([text])[0])
 
     def _encode(self, texts: Iterator[tuple[str, str]]) -> Iterator[Pair]:
         while block := list(itertools.islice(texts, _ROWS_AT_ONCE)):
@@ -132,9 +134,9 @@ class PromptEncoder:
     def _fit(self, rows: Iterable[tuple[list[int], list[int], int]]) -> Prompts:
         """Cuts the context of each (context, target, room) to its room, and says what it did."""
         bos = self._bos
-        prefix = []
+        prefix: list[int] = []
         if self.shots.count and not self.config.encoder_decoder:
-            prefix = bos + self.tokenizer.encode([self.shots.text().rstrip()])[0]
+            ((prefix, _),) = encode_pairs(self.tokenizer, [(self.shots.text().rstrip(), "")], encoder_decoder=False)
         pairs = []
         cut = 0
         for context, target, room in rows:

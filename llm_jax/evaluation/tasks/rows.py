@@ -1,26 +1,43 @@
 """Reads the rows to score, and their shots: those of a task, or of each validation set of a suite."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from llm_jax import terminal
 from llm_jax.data.readers.example import Example
+from llm_jax.data.readers.pairs import Pairs
 from llm_jax.data.readers.row import fold
+from llm_jax.data.readers.spelled_tokens import SpelledTokens
 from llm_jax.data.readers.suites import Suite, SuiteFolder
 from llm_jax.data.readers.task import Task
 from llm_jax.data.readers.tasks import first_examples, load_task, read_examples, shipped_tasks
 from llm_jax.errors import UserError
-from llm_jax.evaluation.metrics import check_targets
+from llm_jax.evaluation.metrics import check_metrics, check_targets
+from llm_jax.evaluation.tasks.job import Job, Options, Selection
+from llm_jax.evaluation.tasks.prompts import PromptEncoder
+from llm_jax.evaluation.tasks.scorer import TaskScorer
 from llm_jax.evaluation.tasks.shots import Shots
+from llm_jax.models.config import ModelConfig
 from llm_jax.sharding.hosts import is_leader
 from llm_jax.storage import AnyPath
+from llm_jax.tokenizers.tokenizer import Tokenizer
 
 
-class Selection(NamedTuple):
-    limit: int | None = None
-    shots: int = 0
-    seed: int = 0  # draws the shots
+class ScoredPairs:
+    takes_shots = True
+    uses_chat_template = False
+
+    def __init__(self, pairs: Pairs, name: str) -> None:
+        check_metrics(pairs.task, name)
+        self._task = pairs.task
+        self.generates = pairs.task.scoring == "generation"
+
+    def read(
+        self, files: Sequence[AnyPath], selection: Selection, shot_files: Sequence[AnyPath], needs_labels: bool
+    ) -> "TaskRows":
+        return read_task_rows(self._task, files, selection, shot_files, needs_labels)
 
 
 class TaskRows(NamedTuple):
@@ -28,6 +45,32 @@ class TaskRows(NamedTuple):
     examples: list[Example]
     shots: Shots
     protocol: list[str]
+    read_as: Callable[[Task], "TaskRows"]  # The same rows, through other templates.
+
+    def job(self, config: ModelConfig, tokenizer: Tokenizer, length: int, options: Options) -> Job[TaskScorer]:
+        spelled = SpelledTokens(self.task, tokenizer)
+        if spelled.ids:
+            return self._job_with_special_tokens(spelled, config, tokenizer, length, options.beams)
+        encoder = PromptEncoder(config, tokenizer, self.shots, length)
+        scorer = TaskScorer.prepare(self.task, self.examples, encoder, options.beams)
+        return Job(scorer, encoder.count_unknown(self.examples), self.protocol)
+
+    def _job_with_special_tokens(
+        self, spelled: SpelledTokens, config: ModelConfig, tokenizer: Tokenizer, length: int, beams: int
+    ) -> Job[TaskScorer]:
+        """The model reads the marked texts. The metrics get targets as it can write them, without those tokens."""
+        rows = self if spelled.task is self.task else self.read_as(spelled.task)
+        marked = [spelled.mark_cells(example) for example in rows.examples]
+        encoder = PromptEncoder(config, tokenizer, rows.shots.changed(spelled.mark_cells), length)
+        scorer = TaskScorer.prepare(self.task, marked, encoder, beams)
+        as_decoded = [spelled.removed_from(example) for example in marked]
+        examples = self.examples
+        if self.task.scoring == "generation":
+            pairs = zip(as_decoded, self.examples, strict=True)
+            examples = [dataclasses.replace(decoded, input=plain.input) for decoded, plain in pairs]
+        where = "its templates and cells" if self.task.special_tokens == "everywhere" else "its templates"
+        protocol = [*self.protocol, f"special tokens: those that the task spells in {where} are tokens"]
+        return Job(dataclasses.replace(scorer, examples=examples), encoder.count_unknown(as_decoded), protocol)
 
 
 def figure_prefix(task: str) -> str:
@@ -55,7 +98,13 @@ def read_task_rows(
     shots.check_enough_for(examples)
     if examples[0].labelled:
         check_targets(task, examples)
-    return TaskRows(task, examples, shots, _describe_prompts(examples, selection, shot_files))
+    return TaskRows(
+        task,
+        examples,
+        shots,
+        _describe_prompts(examples, selection, shot_files),
+        read_as=lambda other: read_task_rows(other, files, selection, shot_files, needs_labels),
+    )
 
 
 def read_suite_rows(

@@ -46,6 +46,12 @@ class TaskScorer:
             return [*figure_names(self.task, self.examples), "accuracy_norm"]
         return ["accuracy", "log_likelihood", "perplexity"]
 
+    def content(self) -> object:
+        return [(example.input, example.target) for example in self.examples]
+
+    def with_fixed_shapes(self) -> "TaskScorer":
+        return dataclasses.replace(self, stops_early=False)
+
     def run(self, lm: LanguageModel, progress: Progress) -> Evaluation:
         if self.task.scoring == "generation":
             return self._generate(lm, progress)

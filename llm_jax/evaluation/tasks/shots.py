@@ -20,6 +20,11 @@ class Shots:
         self.count = count
         self._drawn = distinct[: count + 1]  # One is spare.
 
+    def changed(self, change: Callable[[Example], Example]) -> "Shots":
+        shots = Shots(count=self.count)
+        shots._drawn = [change(example) for example in self._drawn]
+        return shots
+
     def check_enough_for(self, rows: Sequence[Example]) -> None:
         drawn = {example.input for example in self._drawn}
         among_them = (row for row in rows if row.input in drawn)

@@ -31,7 +31,7 @@ class ScoredTasks:
 
     def _fingerprint(self) -> str:
         scorers = [scorer for _, benchmark in self._benchmarks for scorer in benchmark.scorers.values()]
-        return digest([[(example.input, example.target) for example in scorer.examples] for scorer in scorers])
+        return digest([scorer.content() for scorer in scorers])
 
     def describe_best_steps(self, rows: Rows) -> list[str]:
         """The paper's table of each suite, from the run's evaluations."""

@@ -27,6 +27,9 @@ class Message(NamedTuple):
     content: str
     is_learned: bool = False  # Only an assistant's is, unless its `weight` is 0.
 
+    def for_template(self) -> dict[str, str]:
+        return {"role": self.role, "content": self.content}
+
 
 def said_by(role: str, content: str) -> Message:
     return Message(role, content, is_learned=role == "assistant")

@@ -1,0 +1,11 @@
+# Teaches a model the assistant's turns of conversations, at a size for a laptop:
+#   llm-jax train finetune/chat data.train=conversations.jsonl
+init_from: HuggingFaceTB/SmolLM2-135M
+data: {task: chat}
+objective: {name: text_to_text}
+optimizer: {name: adafactor, learning_rate: 0.001, schedule: linear, warmup_steps: 5}
+steps: 100
+batch_size: 2  # Rows. Short conversations are packed, several to a row.
+length: 1024
+checkpoint: {every: 50, keep: 2}
+eval: {every: 50, batches: 5}

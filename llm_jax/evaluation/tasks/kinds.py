@@ -1,0 +1,19 @@
+"""How each kind of task is scored."""
+
+import pkgutil
+from collections.abc import Iterable
+
+from llm_jax.data.readers.kinds import load_kind
+from llm_jax.evaluation.tasks.job import ScoredKind
+
+# By the class of the kind. Each is made from the kind and the task's name.
+_SCORED_KINDS = {
+    "Pairs": "llm_jax.evaluation.tasks.rows:ScoredPairs",
+    "Chat": "llm_jax.evaluation.tasks.conversations:ScoredChat",
+}
+
+
+def load_scored_kind(task: str | None, also: Iterable[str]) -> ScoredKind:
+    """`also` are other names that the caller accepts, for the message about an unknown one."""
+    kind = load_kind(task, also=also)
+    return pkgutil.resolve_name(_SCORED_KINDS[type(kind).__name__])(kind, str(task))
