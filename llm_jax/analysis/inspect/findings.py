@@ -26,13 +26,30 @@ class Findings:
     cost_lines: tuple[tuple[str, str], ...] = ()
     notes: tuple[str, ...] = ()
     verdict: Verdict | None = None  # if a machine is given
+    trained_parameters: int | None = None  # if any are frozen. Adapters count here, but not among `parameters`.
+    active_parameters: int | None = None  # those that a token meets, if the model has experts
+
+    @property
+    def parameters_text(self) -> str:
+        parts = [f"{count:,} {kind}" for kind, count in self._parts_of_the_parameters.items()]
+        return f"{self.parameters:,} parameters" + (f" ({', '.join(parts)})" if parts else "")
+
+    @property
+    def _parts_of_the_parameters(self) -> dict[str, int]:
+        counts = {"active": self.active_parameters, "trained": self.trained_parameters}
+        return {kind: count for kind, count in counts.items() if count is not None}
+
+    @property
+    def trained_leaves(self) -> list[Leaf]:
+        return [leaf for leaf in self.leaves if not leaf.frozen]
 
     @property
     def bytes_per_device(self) -> dict[str, int]:
         weights = total_bytes(self.leaves)
         if not self.optimizer_leaves:
             return {"weights": weights}
-        return {"weights": weights, "gradients": weights, "optimizer": total_bytes(self.optimizer_leaves)}
+        gradients = total_bytes(self.trained_leaves)
+        return {"weights": weights, "gradients": gradients, "optimizer": total_bytes(self.optimizer_leaves)}
 
     @property
     def largest_leaves(self) -> list[Leaf]:
@@ -49,8 +66,9 @@ class Findings:
         weights = sum(leaf.wasted_bytes_per_device for leaf in self.leaves)
         if not self.optimizer_leaves:
             return {"weights": weights}
+        gradients = sum(leaf.wasted_bytes_per_device for leaf in self.trained_leaves)
         optimizer = sum(leaf.wasted_bytes_per_device for leaf in self.optimizer_leaves)
-        return {"weights": weights, "gradients": weights, "optimizer": optimizer}
+        return {"weights": weights, "gradients": gradients, "optimizer": optimizer}
 
     @property
     def waste_text(self) -> str:
@@ -93,6 +111,7 @@ class Findings:
             "name": self.name,
             "mesh": dict(self.mesh),
             "parameters": self.parameters,
+            **{f"{kind}_parameters": count for kind, count in self._parts_of_the_parameters.items()},
             "bytes_per_device": self.bytes_per_device,
             "shares": self.shares,
             "costs": dict(self.costs),

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 
 from llm_jax import units
-from llm_jax.analysis.inspect.leaves import live_leaves, numbered, planned_leaves
+from llm_jax.analysis.inspect.frozen import in_one_tree, trained_parameters
+from llm_jax.analysis.inspect.leaves import Leaf, live_leaves, numbered, planned_leaves
 from llm_jax.analysis.inspect.report import Inspection
 from llm_jax.analysis.plan.verdict import verdict
 from llm_jax.analysis.subject import Subject, find_subject
@@ -21,8 +22,10 @@ from llm_jax.settings.overrides import parse_overrides
 from llm_jax.sharding.chips import MOST_DEVICES, Machine, find_machine
 from llm_jax.sharding.mesh import MeshConfig
 from llm_jax.storage import StorageError
+from llm_jax.training.estimates.stacks import training_flops
+from llm_jax.training.estimates.workload import as_on
 from llm_jax.training.recipes.recipe import Recipe
-from llm_jax.training.state import annotated_state
+from llm_jax.training.state import FROZEN, State, annotated_state
 
 
 def inspect(source: Any, *overrides: str, hardware: str | Path | None = None) -> Inspection:
@@ -43,11 +46,13 @@ def inspect(source: Any, *overrides: str, hardware: str | Path | None = None) ->
     saved = _saved_layout(subject, notes) if subject.kind == "run" and not (changes.get("mesh") or hardware) else {}
     mesh = saved["mesh"] if saved else _resolve(_wanted(subject, changes, machine), recipe, machine, notes).shape
 
-    def leaves(name: str) -> Any:
-        specs = {path.removeprefix(f"{name}/"): spec for path, spec in saved.get("specs", {}).items()}
-        return planned_leaves(annotated_state(recipe)[name], mesh, specs)
+    state = _state(recipe, machine, notes)
 
-    if not annotated_state(recipe)["optimizer"]:
+    def leaves(name: str) -> tuple[Leaf, ...]:
+        specs = {path.removeprefix(f"{name}/"): spec for path, spec in saved.get("specs", {}).items()}
+        return planned_leaves(state[name], mesh, specs)
+
+    if not state["optimizer"]:
         notes.append("No optimizer state is counted: the optimizer has none, or was given in Python.")
     figures = _costs(recipe, knows_steps=subject.kind != "model" or "steps" in changes)
     return Inspection(
@@ -55,13 +60,27 @@ def inspect(source: Any, *overrides: str, hardware: str | Path | None = None) ->
         mesh=mesh,
         device_ids=numbered(mesh),
         parameters=parameter_count(recipe.model),
-        leaves=leaves("params"),
+        leaves=in_one_tree(recipe, leaves("params"), leaves(FROZEN)) if recipe.freezes else leaves("params"),
         optimizer_leaves=leaves("optimizer"),
         costs=figures,
         cost_lines=_describe_costs(recipe, figures),
         notes=tuple(notes),
         verdict=verdict(recipe.replace(mesh=MeshConfig(**mesh)), machine) if machine else None,
+        trained_parameters=trained_parameters(recipe) if recipe.freezes else None,
     )
+
+
+def _state(recipe: Recipe, machine: Machine | None, notes: list[str]) -> State:
+    """The type of frozen weights can depend on the chip."""
+    if machine:
+        with as_on(machine.chip):
+            return annotated_state(recipe)
+    if recipe.freezes and recipe.precision == recipe.frozen_precision == "auto":
+        notes.append(
+            "Frozen matrices are held in the type that a step computes in: float32 on a CPU, and bfloat16 on most "
+            "accelerators. Name a machine (--hardware h100-1), or set frozen_precision."
+        )
+    return annotated_state(recipe)
 
 
 def _inspect_live(source: Any) -> Inspection:
@@ -120,7 +139,7 @@ def _costs(recipe: Recipe, knows_steps: bool) -> dict[str, float]:
     flops = 6 * parameters * tokens
     optimal_parameters, optimal_tokens = costs.compute_optimal(flops)
     figures = {
-        "training_flops_per_token": costs.training_flops(config, *recipe.lengths) / recipe.length,
+        "training_flops_per_token": training_flops(recipe) / recipe.length,
         "tokens": tokens,
         "flops_6nd": flops,
         "petaflop_days": flops / costs.PETAFLOP_DAY,
@@ -142,8 +161,11 @@ def _describe_costs(recipe: Recipe, figures: dict[str, float]) -> tuple[tuple[st
     )
     row = f"an input token, at lengths {input_length:,} and {length:,}" if input_length else f"at length {length:,}"
     six_nd = f"{figures['flops_6nd']:.3g} FLOPs = {units.figure(figures['petaflop_days'])} PF-days"
-    if input_length:
-        six_nd += f"; {per_token * tokens:.3g} by the count above, as a token meets only one stack"
+    reasons = ["a token meets only one stack"] if input_length else []
+    if recipe.freezes:
+        reasons.append("frozen weights take no gradient")
+    if reasons:
+        six_nd += f"; {per_token * tokens:.3g} by the count above, as {' and '.join(reasons)}"
     optimum = f"{units.number(figures['chinchilla_parameters'])} on {units.number(figures['chinchilla_tokens'])} tokens"
     ratio = f"{units.figure(figures['tokens_per_parameter'])} a parameter"
     ratio += f"; Chinchilla's optimum is {costs.CHINCHILLA_TOKENS}"

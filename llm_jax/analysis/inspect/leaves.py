@@ -35,6 +35,7 @@ class Leaf:
     axes: tuple[str | None, ...]  # logical; None where they are not known
     spec: tuple[tuple[str, ...], ...]  # the mesh axes that cut each side
     mesh: Mapping[str, int]
+    frozen: bool | None = None  # None in a model of which nothing is
 
     @classmethod
     def of(cls, path: str, array: Any, axes: Any, spec: Any, mesh: Mapping[str, int]) -> Self:
@@ -104,7 +105,7 @@ class Leaf:
             "copies": self.copies,
             "wasted_bytes_per_device": self.wasted_bytes_per_device,
             "large_and_replicated": self.flagged,
-        }
+        } | ({} if self.frozen is None else {"frozen": self.frozen})
 
 
 def _as_names(entry: Any) -> tuple[str, ...]:
@@ -120,10 +121,12 @@ def _as_spec_entry(names: tuple[str, ...]) -> str | list[str] | None:
     return names[0] if len(names) == 1 else list(names)
 
 
-def named_leaves(tree: Any) -> dict[str, Any]:
-    def rank(path: str) -> list[int]:
-        return [_ORDER.index(name) if name in _ORDER else len(_ORDER) for name in path.split("/")]
+def rank(path: str) -> list[int]:
+    """Sorts paths in the order in which a token meets them."""
+    return [_ORDER.index(name) if name in _ORDER else len(_ORDER) for name in path.split("/")]
 
+
+def named_leaves(tree: Any) -> dict[str, Any]:
     leaves = {
         jax.tree_util.keystr(path, simple=True, separator="/"): leaf
         for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=is_annotated)

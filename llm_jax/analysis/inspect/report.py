@@ -41,7 +41,7 @@ class Inspection(Findings):
             *self.cost_lines,
         ]
         remarks = "\n".join([*self.notes, *(f"! {warning}" for warning in self.warnings)])
-        title = f"{self.name}: {self.parameters:,} parameters on {self.mesh_text}"
+        title = f"{self.name}: {self.parameters_text} on {self.mesh_text}"
         opening = [title]
         if self.verdict:
             opening = [_verdict(self.verdict), title, _largest(self), _replicated(self)]
@@ -74,6 +74,11 @@ def _replicated(report: Findings) -> str:
     return f"{units.columns(rows, right=(1, 2))}\n{report.waste_text}"
 
 
+def _marks(leaf: Leaf) -> str:
+    marks = ["frozen" if leaf.frozen else "", "! replicated" if leaf.flagged else ""]
+    return " ".join(filter(None, marks))
+
+
 def _rows(tree: dict[str, Any], indent: str | None) -> Iterator[tuple[str, ...]]:
     """`indent` is None at the top, whose names hang on no lines."""
     for number, (name, node) in enumerate(tree.items(), 1):
@@ -92,7 +97,7 @@ def _rows(tree: dict[str, Any], indent: str | None) -> Iterator[tuple[str, ...]]
                 node.spec_text,
                 units.shape(node.shard_shape),
                 units.size(node.bytes_per_device),
-                "! replicated" if node.flagged else "",
+                _marks(node),
             )
         else:
             yield label, "", "", "", "", "", units.size(total_bytes(node)), ""

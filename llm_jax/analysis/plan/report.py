@@ -1,6 +1,7 @@
 """What `plan` finds, as figures and as text for a terminal."""
 
 import dataclasses
+import functools
 import shlex
 from typing import Any
 
@@ -9,11 +10,11 @@ from llm_jax.analysis.plan.collectives import summarise
 from llm_jax.analysis.plan.compiled import Compiled
 from llm_jax.analysis.plan.layout import Layout
 from llm_jax.analysis.plan.verdict import Verdict
-from llm_jax.models.costs import training_flops
 from llm_jax.sharding.chips import Machine
 from llm_jax.sharding.mesh import ALL_NAMES, MeshConfig
 from llm_jax.terminal import printable
 from llm_jax.training.estimates.peak_memory import usable_bytes
+from llm_jax.training.estimates.stacks import training_flops
 from llm_jax.training.recipes.recipe import Recipe
 
 SHOWN = 8  # layouts, in the terminal
@@ -89,9 +90,12 @@ class Plan:
     def _fits(self, layout: Layout) -> bool:
         return self.verdict.fits if self.verdict and layout is self.as_written else True
 
+    @functools.cached_property
+    def _step_flops(self) -> int:
+        return self.recipe.batch_size * training_flops(self.recipe)
+
     def _mfu(self, layout: Layout) -> float:
-        flops = self.recipe.batch_size * training_flops(self.recipe.model, *self.recipe.lengths)
-        return flops / (layout.step_seconds * self.machine.devices * self.machine.chip.flops)
+        return self._step_flops / (layout.step_seconds * self.machine.devices * self.machine.chip.flops)
 
     def _tokens_per_second(self, layout: Layout) -> float:
         return self.recipe.batch_size * self.recipe.length / layout.step_seconds

@@ -4,9 +4,14 @@ import collections
 import functools
 import math
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
+from flax import traverse_util
+
+from llm_jax.models.freezing.names import Path
 from llm_jax.sharding.axes import mesh_axes
+from llm_jax.training.recipes.recipe import Recipe
+from llm_jax.training.state import FROZEN, annotated_state
 
 OPTIMIZER, REST = "optimizer", "rest"  # A stack's matrices are the group of the stack's name.
 
@@ -17,8 +22,50 @@ class Leaves(NamedTuple):
     group: str
     axes: tuple[str | None, ...]
     itemsize: int
-    trained: bool
     elements: int
+
+
+class Inventory(NamedTuple):
+    """The state, and the parts of it that a step does more with."""
+
+    held: tuple[Leaves, ...]
+    trained: tuple[Leaves, ...]
+    # A stack of layers that are not all trained is put together in each step, and takes a gradient as a whole.
+    differentiated: tuple[Leaves, ...]
+    copied: tuple[Leaves, ...]  # before their use: into the compute type, or to be put together
+    gathered_by_columns: tuple[Leaves, ...]  # of the frozen ones that are not copied
+
+    @classmethod
+    def of(cls, recipe: Recipe, itemsize: int) -> Self:
+        """On the current mesh's chips, which compute in a type of `itemsize`."""
+        state, partition = traverse_util.flatten_dict(annotated_state(recipe)), recipe.partition
+        weights = {path: leaf for path, leaf in state.items() if path[0] != OPTIMIZER}
+        copied = {
+            path: leaf
+            for path, leaf in weights.items()
+            if leaf.value.dtype.itemsize != itemsize or partition.trained.get(path[1:]) is not None
+        }
+        frozen = {path: leaf for path, leaf in weights.items() if path[0] == FROZEN and path not in copied}
+        return cls(
+            held=_count(state),
+            trained=_count({path: leaf for path, leaf in weights.items() if path[0] != FROZEN}),
+            differentiated=_count({path: leaf for path, leaf in weights.items() if path[1:] in partition.trained}),
+            copied=_count(copied),
+            gathered_by_columns=_count({path: leaf for path, leaf in frozen.items() if leaf.names[-1:] == ("embed",)}),
+        )
+
+
+def _count(leaves: Mapping[Path, Any]) -> tuple[Leaves, ...]:
+    elements: collections.Counter[tuple[str, tuple[str | None, ...], int]] = collections.Counter()
+    for path, leaf in leaves.items():
+        elements[_group(path), tuple(leaf.names), leaf.value.dtype.itemsize] += leaf.value.size
+    return tuple(Leaves(*kind, count) for kind, count in elements.items())
+
+
+def _group(path: Path) -> str:
+    if path[0] == OPTIMIZER:
+        return OPTIMIZER
+    return path[1] if path[-1] == "kernel" else REST
 
 
 class Holding:
@@ -55,7 +102,7 @@ class Holding:
         return sum(self._along[axis][group] for group in groups)
 
 
-@functools.lru_cache(maxsize=2)
-def holdings(leaves: tuple[Leaves, ...], shape: tuple[tuple[str, int], ...]) -> tuple[Holding, Holding]:
-    """Of all the leaves, and of those that are trained. All the choices on one mesh share them."""
-    return Holding(leaves, dict(shape)), Holding((each for each in leaves if each.trained), dict(shape))
+@functools.lru_cache(maxsize=len(Inventory._fields))
+def holding(leaves: tuple[Leaves, ...], shape: tuple[tuple[str, int], ...]) -> Holding:
+    """All the choices on one mesh share it."""
+    return Holding(leaves, dict(shape))

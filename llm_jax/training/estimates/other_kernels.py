@@ -1,11 +1,13 @@
 """The kernels that are neither products nor attention, which take as long as they read and write."""
 
 from llm_jax.training.estimates.holdings import REST
-from llm_jax.training.estimates.workload import Share, StackCost
+from llm_jax.training.estimates.stacks import StackCost
+from llm_jax.training.estimates.workload import Share
 
 _KERNELS_IN_A_SUBLAYER = 14
 # How often a GPU reads or writes the residual stream for one sublayer's norm and sum.
 _NORM_PASSES = {"rmsnorm": (3, 8), "layernorm": (4, 10)}  # forward and backward
+_FORWARD_SHARE = 1 / 3  # of what both passes move
 
 
 def kernel_count(share: Share) -> int:
@@ -22,14 +24,17 @@ def moved_bytes(share: Share) -> float:
 def _elsewhere(share: Share) -> float:
     """Each pass reads the matrices, and writes and reads the activations that it makes, or their gradients."""
     choice, itemsize = share.choice, share.work.itemsize
-    activations = sum(
-        3 * share.stack_bytes(stack, "none") - share.stack_bytes(stack, choice.remat) for stack in share.work.stacks
-    )
+    activations = sum(_passes(share, stack) for stack in share.work.stacks)
     matrices = (share.gathered_matrices + share.table * share.loss_chunks) * itemsize
     logits = 4 * share.tokens(share.work.stacks[-1]) * share.vocab
-    summed_gradients = 2 * share.weight_bytes if choice.microbatches > 1 else 0
+    summed_gradients = 2 * share.trained_bytes if choice.microbatches > 1 else 0
     microbatch = 2 * activations + 3 * matrices + 4 * logits + summed_gradients
-    return choice.microbatches * microbatch + 3 * share.weight_bytes + 2 * share.optimizer_bytes
+    return choice.microbatches * microbatch + 3 * share.trained_bytes + 2 * share.optimizer_bytes
+
+
+def _passes(share: Share, stack: StackCost) -> int:
+    """The activations that all the passes make."""
+    return (2 if stack.has_backward else 1) * share.stack_bytes(stack, "none") + share.remade_bytes(stack)
 
 
 def _on_a_gpu(share: Share) -> float:
@@ -55,6 +60,8 @@ def _in_stack(share: Share, stack: StackCost) -> float:
     )
     if share.work.recipe.precision == "float8":  # Each operand is read for its scale, cast, and transposed.
         moved += 4 * share.stack_bytes(stack, "none")
+    if not stack.has_backward:
+        return _FORWARD_SHARE * moved + 4 * stream
     if share.scanned:  # What is kept is filled with zeros, copied in, and copied out.
         moved += 5 * share.stack_bytes(stack, choice.remat)
     return moved + 3 * 4 * stream  # its embeddings
@@ -63,14 +70,13 @@ def _in_stack(share: Share, stack: StackCost) -> float:
 def _for_weights(share: Share) -> float:
     """Their casts, and the sum of their gradients."""
     choice, itemsize = share.choice, share.work.itemsize
-    moved = share.matrices * (4 + itemsize)
+    with_gradients = share.differentiated.stored(*share.stack_names)
+    moved = max(with_gradients, share.copied_matrices) * (4 + itemsize)
     if choice.microbatches > 1:
-        moved += share.matrices * (2 * 4 + itemsize) + 3 * 4 * share.trained.stored(REST)
-    if share.scanned:
-        moved += 6 * share.matrices * itemsize
-        if (
-            choice.remat == "none" and share.weight_shards > 1
-        ):  # It keeps the gathered matrices, as it does activations.
+        moved += with_gradients * (2 * 4 + itemsize) + 3 * 4 * share.trained.stored(REST)
+    if share.scanned:  # Each pass copies a layer's matrices out of their stacks, and the gradients go into theirs.
+        moved += (4 * share.state.stored(*share.stack_names) + 2 * with_gradients) * itemsize
+        if choice.remat == "none" and share.weight_shards > 1:  # It keeps the gathered matrices too.
             moved += 5 * share.gathered_matrices * itemsize
     return moved
 
@@ -79,9 +85,11 @@ def _in_loss(share: Share) -> float:
     logit_size = 2 if share.work.bfloat16_logits else 4
     passes = 3 if share.work.bfloat16_logits and share.choice.tensor == 1 else 4
     logits = passes * logit_size * share.tokens(share.work.stacks[-1]) * share.vocab
+    if not share.work.output.trained:
+        return logits
     summing = share.loss_chunks * 10 * share.table / share.weight_shards if share.weight_shards > 1 else 0
     return logits + summing + share.table * (2 * 4 + share.work.itemsize)
 
 
 def _in_optimizer(share: Share) -> float:
-    return 4 * share.weight_bytes + 2 * share.optimizer_bytes
+    return 4 * share.trained_bytes + 2 * share.optimizer_bytes

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from llm_jax.sharding.chips import Chip
 from llm_jax.training.estimates.holdings import REST
-from llm_jax.training.estimates.workload import Share, StackCost
+from llm_jax.training.estimates.stacks import StackCost
+from llm_jax.training.estimates.workload import Share
 
 PARTS = ("weights", "optimizer", "gradients", "weight_copies", "activations", "working")
 # Of a device's memory. A step still fits if its estimate is short by the rest. A CPU leaves room for other programs.
@@ -25,11 +26,11 @@ def peak_bytes(share: Share) -> int:
 
 def peak_memory(share: Share) -> dict[str, int]:
     """Bytes by part, at the fullest stage."""
-    choice, itemsize = share.choice, share.work.itemsize
-    weights = share.weight_bytes
-    always = {"weights": weights, "optimizer": share.optimizer_bytes}
+    choice = share.choice
+    always = {"weights": share.weight_bytes, "optimizer": share.optimizer_bytes}
     if choice.microbatches > 1:  # Their sum. What does not change between them is made once, ahead of their loop.
-        always |= {"gradients": weights, "weight_copies": _narrow_bytes(share) + share.table * (4 + itemsize)}
+        copies = _copied_bytes(share) + _embedding_copy(share) + share.output_copy
+        always |= {"gradients": share.trained_bytes, "weight_copies": copies}
     fullest = max(_stages(share), key=lambda stage: sum(stage.values()))
     parts = {part: always.get(part, 0) + fullest.get(part, 0) for part in PARTS}
     layers_have_collectives = share.weight_shards * choice.tensor > 1
@@ -42,42 +43,46 @@ def peak_memory(share: Share) -> dict[str, int]:
 
 def _made_early(share: Share) -> int:
     """To hide the collectives of unrolled layers, XLA may do remat's work long before it is needed. At most this."""
-    remat, stacks = share.choice.remat, share.work.stacks
-    made_again = sum(share.stack_bytes(stack, "none") - share.stack_bytes(stack, remat) for stack in stacks)
-    return int(_EARLY_SHARE * made_again)
+    return int(_EARLY_SHARE * sum(map(share.remade_bytes, share.work.stacks)))
 
 
-def _narrow_bytes(share: Share) -> int:
-    return share.matrices * share.work.itemsize if share.work.itemsize < 4 else 0
+def _copied_bytes(share: Share) -> int:
+    return share.copied_matrices * share.work.itemsize
+
+
+def _embedding_copy(share: Share) -> int:
+    embedding = share.work.embedding
+    return share.table * embedding.itemsize if embedding.trained or share.weight_shards > 1 else 0
 
 
 def _stages(share: Share) -> Iterator[dict[str, int]]:
     """The loss, the backward pass of each stack, and the embedding's gradient."""
-    choice, itemsize, stacks = share.choice, share.work.itemsize, list(share.work.stacks)
+    work, choice, stacks = share.work, share.choice, list(share.work.stacks)
     alone = choice.microbatches == 1
-    gradients = 4 * share.trained.stored(REST) // (1 if share.config.tie_embeddings else 2)  # the output table's
+    is_embedding_apart = work.embedding.trained and not share.config.tie_embeddings
+    gradients = 4 * share.trained.stored(REST) // (2 if is_embedding_apart else 1)  # the output table's
 
     def stage(working: int) -> dict[str, int]:
-        kept = sum(share.stack_bytes(stack, choice.remat) for stack in stacks)
-        copies = _narrow_bytes(share) if alone and stacks else 0
+        copies = _copied_bytes(share) if alone and stacks else 0
         if choice.remat == "none" and share.weight_shards > 1:  # It keeps the gathered matrices too.
-            copies += share.state.gathered(*(stack.name for stack in stacks)) * itemsize
+            copies += share.state.gathered(*(stack.name for stack in stacks if stack.has_backward)) * work.itemsize
+        kept = sum(map(share.kept_bytes, stacks))
         return {"gradients": gradients, "weight_copies": copies, "activations": kept, "working": working}
 
-    table_copy = share.table * itemsize if alone else 0
-    yield stage(_loss_bytes(share) + table_copy)
+    yield stage(_loss_bytes(share) + (share.output_copy if alone else 0))
     while stacks:
-        gradients += share.trained.stored(stacks[-1].name) * itemsize
+        gradients += share.differentiated.stored(stacks[-1].name) * work.itemsize
         yield stage(_backward_bytes(share, stacks[-1]))
         stacks.pop()
-    yield stage(4 * (share.table + share.tokens(share.work.stacks[0]) * share.config.d_model))
+    if work.embedding.trained:
+        yield stage(4 * (share.table + share.tokens(work.stacks[0]) * share.config.d_model))
 
 
 def _loss_bytes(share: Share) -> int:
     """A chunk's logits and its part of the table's gradient; the hidden states, in float32 too, and their gradient."""
     itemsize, tokens = share.work.itemsize, share.tokens(share.work.stacks[-1])
     logits = tokens * share.vocab // share.loss_chunks
-    part = share.table * itemsize if share.weight_shards > 1 else 0
+    part = share.table * itemsize if share.weight_shards > 1 and share.work.output.trained else 0
     return 4 * logits + part + tokens * share.config.d_model * (4 + 2 * itemsize)
 
 

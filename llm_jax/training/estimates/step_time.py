@@ -32,10 +32,11 @@ def step_seconds(share: Share, machine: Machine) -> dict[str, float]:
     sustained = _SUSTAINED.get(chip.platform, Sustained())
     flops = chip.flops / (_FLOAT32_SLOWDOWN[chip.platform] if share.work.itemsize == 4 else 1)
     in_products, in_attention = _flops(share, chip)
+    memory_rate = sustained.memory * chip.memory_rate
     seconds = {
-        "compute": in_products / (sustained.products * flops),
+        "compute": in_products / (sustained.products * flops) + _adapter_bytes(share) / memory_rate,
         "attention": in_attention / (sustained.attention * flops),
-        "memory": moved_bytes(share) / (sustained.memory * chip.memory_rate),
+        "memory": moved_bytes(share) / memory_rate,
     }
     if chip.platform == "gpu":
         seconds["memory"] += kernel_count(share) * _LAUNCH_SECONDS
@@ -51,16 +52,27 @@ def step_seconds(share: Share, machine: Machine) -> dict[str, float]:
 def _flops(share: Share, chip: Chip) -> tuple[float, float]:
     """In products and in attention, with what remat computes again. Those in float8 count half."""
     choice, stacks = share.choice, share.work.stacks
-    in_layers = sum(
-        stack.total(lambda cost: 3 * cost.multiply_adds + cost.recomputed[choice.remat]) for stack in stacks
-    )
-    passes = 4 if choice.remat == "full" else 3
-    in_attention = passes * sum(stack.total(lambda cost: cost.in_attention) for stack in stacks)
+    in_layers = in_attention = 0
+    for stack in stacks:
+        in_layers += stack.multiply_adds
+        passes = 1
+        if stack.has_backward:
+            in_layers += stack.total(lambda cost: cost.recomputed[choice.remat])
+            passes = 4 if choice.remat == "full" else 3
+        in_attention += passes * stack.total(lambda cost: cost.in_attention)
     has_float8 = share.work.recipe.precision == "float8" and chip.cuda_capability >= ADA
     in_products = (in_layers - in_attention) / (2 if has_float8 else 1)
-    in_output = 3 * stacks[-1].length * share.table
+    in_output = (3 if share.work.output.trained else 2) * stacks[-1].length * share.table
     for_each = 2 * choice.microbatches * share.rows / choice.sequence
     return for_each * (in_products / choice.tensor + in_output), for_each * in_attention / choice.tensor
+
+
+def _adapter_bytes(share: Share) -> float:
+    """An adapter's products are so thin that they take as long as they read and write."""
+    choice = share.choice
+    passes = 3 if choice.remat == "none" else 4
+    values = sum(share.tokens(stack) * stack.adapted_widths for stack in share.work.stacks)
+    return choice.microbatches * passes * values * share.work.itemsize / choice.tensor
 
 
 def _sending_seconds(sent: Traffic, machine: Machine, size: int, inner: int) -> float:

@@ -46,29 +46,32 @@ def _matrix_count(share: Share) -> int:
 
 def _table_gradient_bytes(share: Share) -> int:
     """The output table's gradient crosses for each chunk of the loss, and the embedding's once."""
-    output_table = share.loss_chunks * (share.work.itemsize if share.weight_shards > 1 else 4)
-    return share.table * (output_table + 4)
+    work = share.work
+    output_table = share.loss_chunks * (work.itemsize if share.weight_shards > 1 else 4)
+    return share.table * (output_table * work.output.trained + 4 * work.embedding.trained)
 
 
 def _summing_gradients(share: Share) -> Traffic:
-    tables = float(_table_gradient_bytes(share))
-    if share.work.platform == "gpu":  # Its compiler sums the two tables' gradients over all the loops first.
-        tables = 2 * 4 * share.table / share.choice.microbatches
-    matrices = share.trained.stored(*share.stack_names) * share.work.itemsize
+    work, tables = share.work, float(_table_gradient_bytes(share))
+    if work.platform == "gpu":  # Its compiler sums the tables' gradients over all the loops first.
+        tables = (work.output.trained + work.embedding.trained) * 4 * share.table / share.choice.microbatches
+    matrices = share.differentiated.stored(*share.stack_names) * work.itemsize
     return Traffic(2 * (matrices + tables / share.weight_shards), 2 * _matrix_count(share))
 
 
 def _gathering_weights(share: Share, axis: str, inner: int) -> Traffic:
     """And scattering their gradients. Only a part of a table crosses an axis that has `inner` places within it."""
-    choice, itemsize = share.choice, share.work.itemsize
-    gathers = 1 if choice.remat == "none" else 2
+    work, choice, itemsize = share.work, share.choice, share.work.itemsize
     tables: float = 2 * share.table * itemsize
-    if share.work.platform == "gpu":  # The embedding is gathered in float32, ahead of the loop over microbatches.
-        tables = share.table * (4 / choice.microbatches + (0 if share.config.tie_embeddings else itemsize))
+    if work.platform == "gpu":  # The embedding is gathered as it is held, ahead of the loop over microbatches.
+        embedding = work.embedding.itemsize / choice.microbatches
+        tables = share.table * (embedding + (0 if share.config.tie_embeddings else itemsize))
     tables += _table_gradient_bytes(share)
-    matrices = gathers * share.state.gathered_along(axis, *share.stack_names)
-    gradients = share.trained.gathered_along(axis, *share.stack_names)
-    return Traffic((matrices + gradients) * itemsize + tables / inner, (gathers + 1) * _matrix_count(share))
+    is_remade = choice.remat != "none"
+    gathered_again = [stack.name for stack in work.stacks if is_remade and stack.has_backward]
+    matrices = share.state.gathered_along(axis, *share.stack_names, *gathered_again)
+    gradients = share.differentiated.gathered_along(axis, *share.stack_names)
+    return Traffic((matrices + gradients) * itemsize + tables / inner, (3 if is_remade else 2) * _matrix_count(share))
 
 
 def _along_tensor(share: Share) -> Traffic:
@@ -80,7 +83,11 @@ def _along_tensor(share: Share) -> Traffic:
     if share.work.platform == "gpu":  # There a norm's result is gathered in float32, as the embeddings are summed.
         for_a_sublayer = 4 * share.norm_gathers + (4 if is_remade else 3.5) * itemsize
         for_a_stack = 2 * 4 + 2 * itemsize
-    values = sum(share.tokens(stack) * (stack.sublayers * for_a_sublayer + for_a_stack) for stack in stacks)
+    forward_only = (4 if share.work.platform == "gpu" else itemsize) + itemsize
+    values = 0.0
+    for stack in stacks:
+        for_each = for_a_sublayer if stack.has_backward else forward_only
+        values += share.tokens(stack) * (stack.sublayers * for_each + for_a_stack)
     return Traffic(values * share.config.d_model, crossings * sum(stack.sublayers for stack in stacks))
 
 

@@ -1,27 +1,25 @@
 """One device's share of a training step, in the sizes from which its memory and its time are estimated."""
 
-import collections
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self, get_args
 
 import jax
-from flax import traverse_util
 
 from llm_jax.layers.sublayer import Cost
-from llm_jax.models.costs import LayerCosts, layer_costs
 from llm_jax.ops.attention import Kernel
 from llm_jax.ops.cross_entropy import chunk_count, has_bfloat16_logits
 from llm_jax.ops.recompute import Remat
 from llm_jax.sharding.axes import shards
 from llm_jax.sharding.chips import Chip, chip_of
 from llm_jax.sharding.mesh import ALL_NAMES, NAMES, MeshConfig
-from llm_jax.training.estimates.holdings import OPTIMIZER, REST, Leaves, holdings
-from llm_jax.training.execution import best_kernels, compute_type, scans_layers
+from llm_jax.training.estimates.holdings import OPTIMIZER, REST, Holding, Inventory, Leaves, holding
+from llm_jax.training.estimates.stacks import EMBEDDING, StackCost, stack_costs, trains_output
+from llm_jax.training.execution import best_kernels, compute_type, frozen_type, scans_layers
 from llm_jax.training.recipes.recipe import Recipe
-from llm_jax.training.state import annotated_state
 
 
 class Choice(NamedTuple):
@@ -49,22 +47,11 @@ class Choice(NamedTuple):
         return MeshConfig(**self.shape)
 
 
-class StackCost(NamedTuple):
-    name: str
-    length: int
-    kinds: LayerCosts
+class Table(NamedTuple):
+    """The embedding, or the output table."""
 
-    @property
-    def layers(self) -> int:
-        return sum(count for _, count in self.kinds)
-
-    @property
-    def sublayers(self) -> int:
-        return self.total(lambda _: 1)
-
-    def total(self, of: Callable[[Cost], int]) -> int:
-        """Over all its sublayers."""
-        return sum(count * of(cost) for layer, count in self.kinds for cost in layer)
+    trained: bool
+    itemsize: int  # as it is held
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,37 +65,39 @@ class Workload:
     bfloat16_logits: bool
     kernels: Mapping[str, Kernel]  # by kind of attention
     stacks: tuple[StackCost, ...]  # the decoder last
-    leaves: tuple[Leaves, ...]
+    inventory: Inventory
+    embedding: Table
+    output: Table
 
     @classmethod
     def of(cls, recipe: Recipe, chip: Chip, kernels: Mapping[str, Kernel] | None = None) -> Self:
-        device = jax.sharding.AbstractDevice(chip.device_kind, None, chip.platform)
-        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+        with as_on(chip):
             kernels, dtype = kernels or best_kernels(recipe), compute_type(recipe)
             bfloat16_logits = has_bfloat16_logits(dtype)
-        length, input_length = recipe.lengths
-        costs = layer_costs(recipe.model, length, input_length, dtype.itemsize, kernels, chip.platform)
-        stacks = tuple(
-            StackCost(name, input_length if name == "encoder" else length, kinds) for name, kinds in costs.items()
-        )
+            inventory, frozen_itemsize = Inventory.of(recipe, dtype.itemsize), frozen_type(recipe).itemsize
+
+        def table(trained: bool) -> Table:
+            return Table(trained, 4 if trained else frozen_itemsize)
+
         listed = None if chip.is_pooled else chip_of(chip.device_kind)  # Devices at hand report only JAX's share.
-        chip_bytes = (listed or chip).capacity
         return cls(
-            recipe, chip.platform, chip_bytes, dtype.itemsize, bfloat16_logits, kernels, stacks, _count_leaves(recipe)
+            recipe=recipe,
+            platform=chip.platform,
+            chip_bytes=(listed or chip).capacity,
+            itemsize=dtype.itemsize,
+            bfloat16_logits=bfloat16_logits,
+            kernels=kernels,
+            stacks=stack_costs(recipe, dtype.itemsize, kernels, chip.platform),
+            inventory=inventory,
+            embedding=table(EMBEDDING in recipe.partition.trained),
+            output=table(trains_output(recipe)),
         )
 
 
-def _count_leaves(recipe: Recipe) -> tuple[Leaves, ...]:
-    elements: collections.Counter[tuple[str, tuple[str | None, ...], int, bool]] = collections.Counter()
-    for path, leaf in traverse_util.flatten_dict(annotated_state(recipe)).items():
-        elements[_group(path), tuple(leaf.names), 4, True] += leaf.value.size
-    return tuple(Leaves(*kind, count) for kind, count in elements.items())
-
-
-def _group(path: tuple[str, ...]) -> str:
-    if path[0] == "optimizer":
-        return OPTIMIZER
-    return path[1] if path[-1] == "kernel" else REST
+def as_on(chip: Chip) -> contextlib.AbstractContextManager[Any]:
+    """Meanwhile types and kernels are chosen for that chip."""
+    device = jax.sharding.AbstractDevice(chip.device_kind, None, chip.platform)
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
 
 
 class Share:
@@ -117,13 +106,17 @@ class Share:
     def __init__(self, work: Workload, choice: Choice) -> None:
         self.work, self.choice, self.config = work, choice, work.recipe.model
         self.shape = choice.shape
-        self.state, self.trained = holdings(work.leaves, tuple(self.shape.items()))
+        self.state, self.trained = self.holding(work.inventory.held), self.holding(work.inventory.trained)
+        self.differentiated = self.holding(work.inventory.differentiated)
         self.stack_names = tuple(stack.name for stack in work.stacks)
         self.rows = math.ceil(work.recipe.batch_size / (choice.microbatches * shards("batch", self.shape)))
         self.weight_shards = shards("embed", self.shape)  # the devices from which a matrix is gathered
         self.vocab = self.config.padded_vocab_size // choice.tensor
         self.table = self.vocab * self.config.d_model  # once it is gathered
         self.scanned = scans_layers(work.recipe, choice.remat, work.platform)
+
+    def holding(self, leaves: tuple[Leaves, ...]) -> Holding:
+        return holding(leaves, tuple(self.shape.items()))
 
     def for_rows(self, for_a_row: int) -> int:
         """For the device's rows, of which `sequence` leaves it a part."""
@@ -133,21 +126,36 @@ class Share:
         return self.for_rows(stack.length)
 
     @functools.cached_property
-    def matrices(self) -> int:
-        """The layers', as they are stored."""
-        return self.state.stored(*self.stack_names)
-
-    @functools.cached_property
     def gathered_matrices(self) -> int:
         return self.state.gathered(*self.stack_names)
+
+    @functools.cached_property
+    def copied_matrices(self) -> int:
+        inventory = self.work.inventory
+        copied = self.holding(inventory.copied).stored(*self.stack_names)
+        if self.work.platform == "gpu" and self.scanned and self.weight_shards > 1:
+            # A gather wants its side outermost, and XLA transposes whole stacks ahead of the loop to have it so.
+            copied += self.holding(inventory.gathered_by_columns).stored(*self.stack_names)
+        return copied
 
     @functools.cached_property
     def weight_bytes(self) -> int:
         return self.state.stored_bytes(*self.stack_names, REST)
 
+    @functools.cached_property
+    def trained_bytes(self) -> int:
+        return self.trained.stored_bytes(*self.stack_names, REST)
+
     @property
     def optimizer_bytes(self) -> int:
         return self.state.stored_bytes(OPTIMIZER)
+
+    @property
+    def output_copy(self) -> int:
+        """The bytes of the output table in the compute type and gathered, unless it is held so."""
+        output = self.work.output
+        is_as_held = not output.trained and output.itemsize == self.work.itemsize and self.weight_shards == 1
+        return 0 if is_as_held else self.table * self.work.itemsize
 
     @property
     def norm_gathers(self) -> float:
@@ -169,11 +177,18 @@ class Share:
         if remat != "none":  # The layer's input too.
             return self.for_rows(in_sublayers + stream) // self.choice.tensor
         before_norms = len(layer) * stream
-        after_norms = len(layer) * stream  # gathered along `tensor`
+        after_norms = round(stack.kept_inputs * len(layer) * stream)  # gathered along `tensor`
         return self.for_rows((in_sublayers + before_norms) // self.choice.tensor + after_norms)
 
     def stack_bytes(self, stack: StackCost, remat: Remat) -> int:
         return sum(count * self.layer_bytes(stack, layer, remat) for layer, count in stack.kinds)
+
+    def kept_bytes(self, stack: StackCost) -> int:
+        return self.stack_bytes(stack, self.choice.remat) if stack.has_backward else 0
+
+    def remade_bytes(self, stack: StackCost) -> int:
+        """The activations that remat makes again."""
+        return self.stack_bytes(stack, "none") - self.kept_bytes(stack) if stack.has_backward else 0
 
 
 def shares_on(work: Workload, mesh: MeshConfig, held: Mapping[str, Any]) -> Iterator[Share]:

@@ -27,7 +27,7 @@ def fragment(report: Findings) -> str:
     remarks += [f'<p class="note">{text(note)}</p>' for note in report.notes]
     return f"""<div {_FOR_NOTEBOOKS} data-mesh="{text(mesh)}">
 <style>{_file("page.css")}</style>
-<h1>{text(report.name)} <small>{report.parameters:,} parameters on {text(report.mesh_text)}</small></h1>
+<h1>{text(report.name)} <small>{report.parameters_text} on {text(report.mesh_text)}</small></h1>
 {panels.verdict(report.verdict) if report.verdict else ""}
 <div class="remarks">{"".join(remarks)}</div>
 <div class="panels">{panels.largest(report)}{panels.replicated(report)}</div>

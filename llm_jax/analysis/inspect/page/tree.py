@@ -48,9 +48,10 @@ def _module(leaves: dict[str, Leaf], painter: Painter) -> str:
 def _leaf(name: str, leaf: Leaf, painter: Painter) -> str:
     """The script fills in what the chosen device holds of it, if it lies on the mesh."""
     layout = json.dumps({"shape": leaf.shape, "cuts": leaf.cuts})
-    classes = "leaf flagged" if leaf.flagged else "leaf"
+    classes = "leaf" + (" flagged" if leaf.flagged else "") + (" frozen" if leaf.frozen else "")
     attributes = f'class="{classes}" data-path="{text(leaf.path)}" data-layout="{text(layout)}" tabindex="-1"'
-    title = f"<b>{path_text(name)}</b>{'<mark>replicated</mark>' if leaf.flagged else ''}"
+    marks = ["<small>frozen</small>" if leaf.frozen else "", "<mark>replicated</mark>" if leaf.flagged else ""]
+    title = f"<b>{path_text(name)}</b>{''.join(marks)}"
     held = '<p class="held"></p><p class="holders"></p>' if leaf.mesh else ""
     facts = (
         f'<div class="facts"><p class="shape">{units.shape(leaf.shape)} {leaf.dtype}</p>'
