@@ -17,6 +17,7 @@ from llm_jax import storage
 from llm_jax.data.config import DataConfig
 from llm_jax.data.readers.corpus import find_files
 from llm_jax.data.store import prepare
+from llm_jax.data.store.documents import Documents
 from llm_jax.data.store.token_store import TokenStore
 from llm_jax.errors import RunError, UserError
 from llm_jax.evaluation.documents import PlainText
@@ -88,7 +89,7 @@ def prepared(tmp_path_factory):
     fill(folder / "raw", {f"{seed}.jsonl": jsonl(texts(seed, *shape)) for seed, shape in enumerate(shapes)})
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(prepare, "SHARD_BYTES", 1)
-        prepare.prepare(sorted((folder / "raw").iterdir()), "bytes", folder / "out")
+        prepare.prepare(sorted((folder / "raw").iterdir()), "bytes", folder / "out", Documents())
     return folder / "out"
 
 
@@ -142,14 +143,14 @@ def test_prepare_from_and_to_a_bucket(bucket, command, tmp_path):
 def test_two_hosts_prepare_into_one_place(s3, tmp_path):
     files = find_files([str(fill(s3.path / "raw", RAW))])
     hosts = [
-        threading.Thread(target=prepare.prepare, args=(files, "bytes", s3.path / "out", "text", (part, 2)))
+        threading.Thread(target=prepare.prepare, args=(files, "bytes", s3.path / "out", Documents(), (part, 2)))
         for part in (1, 2)
     ]
     for host in hosts:
         host.start()
     for host in hosts:
         host.join()
-    prepare.prepare(files, "bytes", tmp_path / "out")
+    prepare.prepare(files, "bytes", tmp_path / "out", Documents())
     assert stored(s3.path / "out") == stored(tmp_path / "out")
 
 

@@ -166,11 +166,11 @@ def test_packing_places_each_example_once_within_the_room():
     for _ in range(50):
         room = random.integers(20, 200, 2)
         sizes = random.integers(1, room // random.integers(1, 8) + 1, (300, 2))
-        rows = pack(sizes.tolist(), tuple(room))
+        rows = list(pack(sizes.tolist(), tuple(room)))
         assert sorted(number for row in rows for number in row) == list(range(300))
         assert all((sizes[row].sum(0) <= room).all() for row in rows)
     sizes = [(size, 0) for size in random.integers(5, 60, 2000).tolist()]
-    assert sum(size for size, _ in sizes) / (256 * len(pack(sizes, (256, 0)))) > 0.97
+    assert sum(size for size, _ in sizes) / (256 * len(list(pack(sizes, (256, 0))))) > 0.97
 
 
 @pytest.mark.parametrize("packed", [True, False])

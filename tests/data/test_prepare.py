@@ -13,6 +13,7 @@ import pytest
 
 from llm_jax.data.config import DataConfig
 from llm_jax.data.store import prepare, token_store
+from llm_jax.data.store.documents import Documents
 from llm_jax.data.store.token_store import TokenStore
 from llm_jax.errors import UserError
 from llm_jax.objectives.base import Objective
@@ -208,9 +209,9 @@ def test_a_large_corpus_is_checked_as_it_is_read(corpus, run, out, monkeypatch):
 
 def test_a_newer_format_is_refused_and_left_alone(corpus, run, out, refusal_to_train):
     run(corpus)
-    (out / "prepared.json").write_text(json.dumps({"format": 2}))
+    (out / "prepared.json").write_text(json.dumps({"format": 3}))
     before = contents(out)
-    assert re.search(r"format 2.*Upgrade", refusal_to_train())
+    assert re.search(r"format 3.*Upgrade", refusal_to_train())
     status, _, message = run(corpus)
     assert status == 2 and "Upgrade" in message and contents(out) == before
 
@@ -299,7 +300,7 @@ def test_a_copy_of_the_same_text_changes_nothing(corpus, tmp_path, run, out):
 def test_data_of_reader_version_1_is_finished_by_its_rules(corpus, tmp_path, run, out):
     (corpus / "README").write_text("About.")
     files = sorted(corpus.iterdir())
-    prepare.prepare(files, "bytes", out, part=(1, 2), version=1)
+    prepare.prepare(files, "bytes", out, Documents(version=1), part=(1, 2))
     before = contents(out)
     assert not any(b"reader_version" in content for content in before.values())
     other = shutil.copytree(corpus, tmp_path / "other")
@@ -312,7 +313,7 @@ def test_data_of_reader_version_1_is_finished_by_its_rules(corpus, tmp_path, run
 
 
 def test_parts_of_two_reader_versions_do_not_mix(corpus, tmp_path, run, out):
-    prepare.prepare(sorted(corpus.iterdir()), "bytes", out, part=(1, 2), version=1)
+    prepare.prepare(sorted(corpus.iterdir()), "bytes", out, Documents(version=1), part=(1, 2))
     run(corpus, "--part", "2/2", "--out", tmp_path / "second")
     shutil.copytree(tmp_path / "second", out, dirs_exist_ok=True)
     with pytest.raises(UserError, match="another reader version"):

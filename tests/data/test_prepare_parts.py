@@ -13,7 +13,9 @@ import numpy as np
 import pytest
 
 from llm_jax import process
-from llm_jax.data.store import cache, encoding, prepare, shard_writer
+from llm_jax.data.store import cache, encoding, prepare
+from llm_jax.data.store import documents as store_documents
+from llm_jax.data.store.documents import Documents
 from llm_jax.data.store.token_store import TokenStore
 from llm_jax.errors import UserError
 from llm_jax.storage import random_access
@@ -139,7 +141,7 @@ def test_files_past_the_limit_are_not_read_and_a_failure_to_add_them_loses_nothi
 
 
 def test_a_long_document_is_cut_soon_after_the_limit(tmp_path, run, out, monkeypatch):
-    monkeypatch.setattr(shard_writer, "MOST_EXTRA_TOKENS", 7)
+    monkeypatch.setattr(store_documents, "MOST_EXTRA_TOKENS", 7)
     (tmp_path / "a.txt").write_text(text := "and so on " * 10_000)
     assert run(tmp_path / "a.txt", "--max-tokens", "20,000")[0] == 0 and documents(out) == [text[:20_007]]
     assert run(tmp_path / "a.txt")[0] == 0 and documents(out) == [text]
@@ -169,7 +171,7 @@ def test_a_file_that_was_only_touched_or_moved_is_not_tokenised_again(corpus, tm
 
     def tokens_of(folder):
         files = sorted(folder.iterdir())
-        return cache.cached_tokens(files, cache.cached_tokenizer("bpe:270", files, "text", 2), "text", 2)
+        return cache.cached_tokens(files, cache.cached_tokenizer("bpe:270", files, Documents()), Documents())
 
     first = tokens_of(corpus)
     assert "Tokenising" in capsys.readouterr().err
@@ -190,7 +192,7 @@ def test_a_file_that_changes_while_it_is_read_leaves_nothing_in_the_cache(corpus
 
     monkeypatch.setattr(cache, "prepare", edit_first)
     with pytest.raises(UserError, match="changed while it was read"):
-        cache.cached_tokens([file], train_tokenizer("bytes", []), "text", 2)
+        cache.cached_tokens([file], train_tokenizer("bytes", []), Documents())
     assert not list(tmp_path.glob("cache/llm_jax/prepared/*"))
 
 

@@ -9,6 +9,7 @@ from llm_jax.data.batches.sources import DEFAULT_HOLDOUT, Batch, OpenedSources, 
 from llm_jax.data.batches.windows import Passages, Window, WindowRows
 from llm_jax.data.config import CORPUS_VERSION, DataConfig
 from llm_jax.data.store.cache import cached_tokenizer, cached_tokens
+from llm_jax.data.store.documents import Documents
 from llm_jax.data.store.token_store import TokenStore, read_plan, stored_tokenizer
 from llm_jax.errors import UserError
 from llm_jax.storage import AnyPath
@@ -27,10 +28,14 @@ def corpus_tokenizer(kind: str, data: RunData) -> Tokenizer:
     paths = list(by_place.values())
     prepared = [path for path in paths if path.is_dir()]
     if not prepared:
-        return cached_tokenizer(kind, paths, data.column, min(data.reader_version, CORPUS_VERSION))
+        return cached_tokenizer(kind, paths, _documents(data))
     if read_plan(prepared[0])["trained"] != kind and data.tokenizer:
         raise _other_tokenizer(prepared[0])
     return stored_tokenizer(prepared[0])
+
+
+def _documents(data: RunData) -> Documents:
+    return Documents(data.column, min(data.reader_version, CORPUS_VERSION))
 
 
 def _other_tokenizer(folder: AnyPath) -> UserError:
@@ -77,7 +82,7 @@ def _open_store(paths: Sequence[AnyPath], tokenizer: Tokenizer, data: RunData) -
         if stored_tokenizer(folder).fingerprint != tokenizer.fingerprint:
             raise _other_tokenizer(folder)
     if files:
-        folders.append(cached_tokens(files, tokenizer, data.column, min(data.reader_version, CORPUS_VERSION)))
+        folders.append(cached_tokens(files, tokenizer, _documents(data)))
     return TokenStore(folders)
 
 

@@ -1,36 +1,40 @@
-"""Opens tasks: their (input, target) examples, and the parts of them for training and for holding out."""
+"""Opens tasks: their tokenizer, their encoded examples, and the rows of them for training and for holding out."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
 from llm_jax import terminal
-from llm_jax.data.batches.order import fold_in
-from llm_jax.data.batches.packing import Examples, PackedRows
+from llm_jax.data.batches.packed_rows import PackedRows
+from llm_jax.data.batches.packing import Examples, Packing
+from llm_jax.data.batches.row_index import open_row_index
 from llm_jax.data.batches.run_data import RunData
-from llm_jax.data.batches.sources import DEFAULT_HOLDOUT, OpenedSources, name_of
+from llm_jax.data.batches.sources import OpenedSources, name_of
 from llm_jax.data.batches.suite_sources import held_out_task
-from llm_jax.data.config import DEFAULT_CORPUS, DataConfig, Source
-from llm_jax.data.readers.corpus import some_of
+from llm_jax.data.config import DEFAULT_CORPUS, DataConfig
+from llm_jax.data.readers.corpus import digest, some_of
 from llm_jax.data.readers.kinds import load_kind
-from llm_jax.data.readers.row import Row
-from llm_jax.data.readers.task_kind import Room, TaskKind
+from llm_jax.data.readers.task_kind import Room
+from llm_jax.data.store.task_cache import open_examples, other_tokenizer, require_examples, tokenizer_of_tasks
+from llm_jax.data.store.task_examples import ModelKind, TaskExamples, Texts, depends_on_order_of_names, no_rows
+from llm_jax.data.store.token_store import read_plan, stored_tokenizer
 from llm_jax.errors import UserError
 from llm_jax.storage import AnyPath
 from llm_jax.tokenizers.tokenizer import Tokenizer
-from llm_jax.tokenizers.vocabulary import train_tokenizer
-
-MAX_HELD_OUT_EXAMPLES = 2000  # by default
 
 
 def task_tokenizer(kind: str, data: RunData) -> Tokenizer:
-    """One of this kind, trained on the examples."""
+    """That of prepared data, or else one of this kind, trained on the examples."""
     _refuse_default_corpus(data)
+    prepared = [path for paths in data.train_files for path in paths if path.is_dir()]
+    if prepared:
+        require_examples(prepared[0])
+        if read_plan(prepared[0])["trained"] != kind and data.tokenizer:
+            raise other_tokenizer(prepared[0])
+        return stored_tokenizer(prepared[0])
     sources = zip(data.train, data.train_files, strict=True)
-    tasks = [_texts(paths, load_kind(source.task or data.task, data.reader_version)) for source, paths in sources]
-    tasks.sort(key=len)
-    return train_tokenizer(kind, tasks)
+    tasks = [Texts(load_kind(source.task or data.task, data.reader_version), paths) for source, paths in sources]
+    return tokenizer_of_tasks(kind, tasks, data.reader_version)
 
 
 def open_tasks(
@@ -46,68 +50,47 @@ def open_tasks(
     """`target_length` is None for a decoder-only model. `key` decides which training examples share a row."""
     _refuse_default_corpus(data)
     opened = OpenedSources()
-    held_out_key = fold_in(0, 0)  # No seed moves the held-out rows.
+    room = Room(length, target_length)
+    model: ModelKind = "encoder-decoder" if target_length else "prefix-lm" if prefix_lm else "decoder"
+    version = data.reader_version
+    all_held_out = Packing(packed, key=0, held_out="all")
 
-    def open_pairs(paths: Sequence[AnyPath], task: str | None) -> Examples:
-        kind = load_kind(task, data.reader_version)
-        examples, remarks = kind.encode(_read_rows(paths, kind), tokenizer, bool(target_length), prefix_lm)
-        for text, count in Counter(remark.text for remark in remarks).items():
-            place = next(remark.place for remark in remarks if remark.text == text)
-            terminal.warn(f"{place}: {text}, and there are {count:,}.")
-        if not examples:
+    def add(name: str, paths: Sequence[AnyPath], task: str | None, packing: Packing) -> object:
+        """Adds the rows of these files. Returns what the fingerprint has of them."""
+        kind = load_kind(task, version)
+        content = TaskExamples(task, kind, model, version, depends_on_order_of_names(paths, version))
+        store = open_examples(paths, tokenizer, content)
+        for warning in store.warnings():
+            terminal.warn(warning)
+        if not store.rows:
+            raise no_rows(paths)
+        if not store.count:
             raise UserError(f"No row of {some_of(paths)} is labelled true, and {task} learns only from those.")
-        pairs = Examples(examples, kind, tokenizer, Room(length, target_length))
-        opened.left_out += pairs.left_out
-        opened.content.append(pairs.digest)
-        opened.tokens += pairs.tokens
-        opened.unknown += pairs.unknown
-        opened.examples += len(examples)
-        opened.cut += pairs.cut
-        return pairs
+        examples = Examples(name, store, kind, tokenizer, room)
+        index = open_row_index(examples, packing, content)
+        if packing.held_out != "all":
+            opened.train.append(PackedRows(examples, index, "train", prefix_lm))
+        if packing.held_out != "none":
+            opened.held_out.append(PackedRows(examples, index, "held_out", prefix_lm))
+        opened.tokens += store.ids
+        opened.unknown += store.unknown
+        opened.examples += store.count
+        opened.cut += index.counts["cut"]
+        opened.left_out += index.counts["left_out"]
+        template = kind.template(tokenizer)
+        return store.digest() if template is None else [store.digest(), digest(template)]
 
-    trained = [
-        open_pairs(paths, source.task or data.task) for source, paths in zip(data.train, data.train_files, strict=True)
-    ]
-    for source, pairs in zip(data.train, trained, strict=True):
-        size = len(pairs.fitted)
-        end = size
-        if validation_files := data.validation_files(source):
-            validation = open_pairs(validation_files, source.task)
-            opened.held_out.append(PackedRows(validation, 0, len(validation.fitted), packed, held_out_key, prefix_lm))
-        elif not data.eval:
-            end = _start_of_tail(source, size, data.holdout)
-            while end > 1 and pairs.fitted[end].continues:
-                end -= 1
-            opened.held_out.append(PackedRows(pairs, end, size, packed, held_out_key, prefix_lm))
-        opened.train.append(PackedRows(pairs, 0, end, packed, key, prefix_lm))
+    for source, paths in zip(data.train, data.train_files, strict=True):
+        validation_files = data.validation_files(source)
+        packing = Packing(packed, key.item(), "none" if validation_files or data.eval else "tail", data.holdout)
+        opened.content.append(add(name_of(source), paths, source.task or data.task, packing))
+        if validation_files:
+            add(some_of(validation_files), validation_files, source.task, all_held_out)
     for source, paths in zip(data.eval or (), data.eval_files, strict=True):
-        pairs = open_pairs(paths, source.task or held_out_task(data))
-        opened.held_out.append(PackedRows(pairs, 0, len(pairs.fitted), packed, held_out_key, prefix_lm))
+        opened.content.append(add(name_of(source), paths, source.task or held_out_task(data), all_held_out))
     return opened
 
 
 def _refuse_default_corpus(data: DataConfig) -> None:
     if any(DEFAULT_CORPUS in source.path for source in data.sources):
         raise UserError("This objective learns from examples. Set data.train to a table of them.")
-
-
-def _read_rows(paths: Sequence[AnyPath], kind: TaskKind) -> list[Row]:
-    prepared = [path for path in paths if path.is_dir()]
-    if prepared:
-        raise UserError(f"{prepared[0]} is prepared text, which has no inputs and targets. Give the tables instead.")
-    rows = list(kind.read_rows(paths))
-    if not rows:
-        raise UserError(f"There are no rows in {', '.join(map(str, paths))}.")
-    return rows
-
-
-def _texts(paths: Sequence[AnyPath], kind: TaskKind) -> list[str]:
-    return [text for row in _read_rows(paths, kind) for text in kind.texts(row)]
-
-
-def _start_of_tail(source: Source, size: int, holdout: float | None) -> int:
-    if size < 2:
-        raise UserError(f"{name_of(source)} has one example, so none can be held out. Add more, or set data.eval.")
-    wanted = size * holdout if holdout else min(size * DEFAULT_HOLDOUT, MAX_HELD_OUT_EXAMPLES)
-    tail = min(max(round(wanted), 1), size - 1)
-    return size - tail

@@ -1,18 +1,26 @@
-"""Rows of (input, target) examples, several to a row. They are packed once, so any row can be had at once."""
+"""Which examples share a row, and which are held out. It is decided once, so any row can be had at once."""
 
 import dataclasses
-import hashlib
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from llm_jax.data.batches.order import fold_in
-from llm_jax.data.batches.sources import DECODER_START, Batch, Fetch
+from llm_jax.data.batches.read_ahead import FETCHED_AT_ONCE
+from llm_jax.data.batches.sources import DEFAULT_HOLDOUT
 from llm_jax.data.readers.task_kind import EncodedExample, Room, TaskKind
+from llm_jax.data.store.example_store import ExampleStore
+from llm_jax.data.store.task_examples import Appendable
+from llm_jax.errors import UserError
+from llm_jax.storage import Fetcher
 from llm_jax.tokenizers.tokenizer import Tokenizer
 
+MAX_HELD_OUT_EXAMPLES = 2000  # by default
 _OPEN_ROWS = 16
+_AT_ONCE = 1 << 14  # examples that are Python's objects at a time
+_HELD_OUT_KEY = fold_in(0, 0)  # No seed moves the held-out rows.
 
 
 @dataclasses.dataclass(slots=True)
@@ -22,110 +30,127 @@ class _OpenRow:
     target_room: int
 
 
-def pack(sizes: Sequence[tuple[int, int]], room: tuple[int, int]) -> list[list[int]]:
+def pack(sizes: Iterable[tuple[int, int]], room: tuple[int, int]) -> Iterator[list[int]]:
     """The numbers of the examples in each row: first fit among the newest rows, with room needed on both sides."""
-    rows: list[list[int]] = []
-    open_rows: deque[_OpenRow] = deque(maxlen=_OPEN_ROWS)
+    open_rows: deque[_OpenRow] = deque()
     for number, (input_size, target_size) in enumerate(sizes):
         for row in open_rows:
             if input_size <= row.input_room and target_size <= row.target_room:
                 break
         else:
+            if len(open_rows) == _OPEN_ROWS:
+                yield open_rows.popleft().numbers
             row = _OpenRow([], *room)
-            rows.append(row.numbers)
             open_rows.append(row)
         row.numbers.append(number)
         row.input_room -= input_size
         row.target_room -= target_size
-    return rows
+    for row in open_rows:
+        yield row.numbers
 
 
-class Examples:
-    """Examples as ids, cut to fit."""
+class Examples(NamedTuple):
+    """Those of one source, and what it takes to cut them."""
 
-    def __init__(self, examples: Sequence[EncodedExample], kind: TaskKind, tokenizer: Tokenizer, room: Room) -> None:
-        self.room = room
-        self.fitted: list[EncodedExample] = []
-        self.cut = 0  # examples that did not fit
-        self.left_out = 0  # those of them that had nothing left to learn
-        self.tokens = 0
-        self.unknown = 0
-        content = hashlib.sha256()
-        continues = False
-        for example in examples:
-            whole = example.input + example.target
-            content.update(np.array([len(example.input), len(example.target), *whole], "<u4"))
-            self.tokens += len(whole)
-            self.unknown += whole.count(tokenizer.unk_id)  # type: ignore[arg-type]
-            continues = continues and example.continues
-            fitted: EncodedExample | None = example
-            if not room.holds(len(example.input), len(example.target)):
-                fitted = kind.cut(example, room, tokenizer)
-                self.cut += 1
-            if fitted is None:
-                self.left_out += 1
-                continue
-            self.fitted.append(fitted._replace(continues=continues))
-            continues = True
-        self.digest = content.hexdigest()
+    name: str
+    store: ExampleStore
+    kind: TaskKind
+    tokenizer: Tokenizer
+    room: Room
+
+    def cut(self, example: EncodedExample) -> EncodedExample | None:
+        return self.kind.cut(example, self.room, self.tokenizer)
 
 
-class PackedRows:
-    """Examples `start` to `stop` of `pairs`. `key` shuffles them first, so that a sorted file gives mixed rows.
+class Packing(NamedTuple):
+    packed: bool  # several examples to a row
+    key: int  # It shuffles the training examples first, so that a sorted file gives mixed rows.
+    held_out: Literal["none", "tail", "all"]
+    holdout: float | None = None  # the tail's share
 
-    For a `prefix_lm`, each example's input is marked as its prefix.
-    """
 
-    unit = "examples"
+def arrange(examples: Examples, packing: Packing, members: Appendable, ends: Appendable) -> dict[str, Any]:
+    """Writes the examples' numbers row by row, the training rows first, and where each row ends. Returns the counts."""
+    sizes, cut = _fitted_sizes(examples)
+    kept = np.flatnonzero(sizes[:, 1]).astype(np.min_scalar_type(len(sizes)))
+    if not len(kept):
+        raise UserError(
+            f"No example of {examples.name} has anything left to learn once it is cut. Set a greater length."
+        )
+    split = {"none": len(kept), "all": 0}.get(packing.held_out)
+    if split is None:
+        split = _start_of_tail(examples, kept, packing.holdout)
+    counts: dict[str, Any] = {"cut": cut, "left_out": len(sizes) - len(kept)}
+    for part, numbers, key in (("train", kept[:split], packing.key), ("held_out", kept[split:], _HELD_OUT_KEY)):
+        first_row = ends.size
+        _write_rows(_shuffled(numbers, key), sizes, examples.room, packing.packed, members, ends)
+        counts[part] = {"first_row": first_row, "rows": ends.size - first_row, "examples": len(numbers)}
+    return counts
 
-    def __init__(
-        self, pairs: Examples, start: int, stop: int, packed: bool, key: np.ndarray, prefix_lm: bool = False
-    ) -> None:
-        self._prefix_lm = prefix_lm
-        self._length = pairs.room.length
-        self._target_length = pairs.room.target_length
-        self.size = stop - start
-        order = np.argsort(fold_in(key, np.arange(self.size)))
-        examples = [pairs.fitted[start + number] for number in order]
-        if not packed:
-            rows = [[number] for number in range(self.size)]
-        elif self._target_length:
-            sizes = [(len(prompt), len(target)) for prompt, target, *_ in examples]
-            rows = pack(sizes, (self._length, self._target_length))
-        else:
-            sizes = [(len(prompt) + len(target) - 1, 0) for prompt, target, *_ in examples]  # The last id is not read.
-            rows = pack(sizes, (self._length, 0))
-        self._rows = [[examples[number] for number in row] for row in rows]
-        self.fetch: Fetch | None = None
-        self.count = len(rows)
-        self.examples_per_row = self.size / self.count
 
-    def take(self, indices: np.ndarray, shifts: np.ndarray, keys: np.ndarray) -> Batch:
-        shape = (len(indices), self._target_length or self._length)
-        batch = {name: np.zeros(shape, np.int32) for name in ("tokens", "targets", "segments", "positions")}
-        batch["weights"] = np.zeros(shape, np.float32)  # type: ignore[assignment]
-        if self._target_length:
-            batch |= {name: np.zeros((len(indices), self._length), np.int32) for name in ("inputs", "input_segments")}
-        if self._prefix_lm:
-            batch["in_prefix"] = np.zeros(shape, np.int32)
-        for row, index in enumerate(indices):
-            input_end = 0
-            end = 0
-            for segment, (prompt, target, learned, *_) in enumerate(self._rows[index], 1):
-                if self._target_length:
-                    input_start, input_end = input_end, input_end + len(prompt)
-                    batch["inputs"][row, input_start:input_end] = prompt
-                    batch["input_segments"][row, input_start:input_end] = segment
-                    ids = np.concatenate([[DECODER_START], target])
-                else:
-                    ids = np.concatenate([prompt, target])
-                count = len(ids) - 1
-                start, end = end, end + count
-                batch["tokens"][row, start:end] = ids[:-1]
-                batch["targets"][row, start:end] = ids[1:]
-                batch["segments"][row, start:end] = segment
-                batch["positions"][row, start:end] = np.arange(count)
-                batch["weights"][row, end - len(target) : end] = 1 if learned is None else learned
-                if self._prefix_lm:
-                    batch["in_prefix"][row, start : start + len(prompt)] = 1
-        return batch
+def _fitted_sizes(examples: Examples) -> tuple[np.ndarray, int]:
+    """[examples, 2] sizes once they are cut, with zeros for one that has nothing left; and how many were too long."""
+    store, room = examples.store, examples.room
+    sizes = np.zeros((store.count, 2), np.min_scalar_type(max(room.length + 1, room.target_length or 0)))
+    cut = 0
+    for first, whole in store.sizes():
+        fits = room.holds(whole[:, 0], whole[:, 1])
+        sizes[first + np.flatnonzero(fits)] = whole[fits]
+        too_long = (first + np.flatnonzero(~fits)).tolist()
+        cut += len(too_long)
+        for start in range(0, len(too_long), FETCHED_AT_ONCE):
+            numbers = too_long[start : start + FETCHED_AT_ONCE]
+            store.fetch(numbers, Fetcher())
+            for number in numbers:
+                if fitted := examples.cut(store.example(number)):
+                    assert room.holds(len(fitted.input), len(fitted.target))
+                    sizes[number] = len(fitted.input), len(fitted.target)
+    return sizes, cut
+
+
+def _start_of_tail(examples: Examples, kept: np.ndarray, holdout: float | None) -> int:
+    """How many of the examples that are `kept` are trained on."""
+    size = len(kept)
+    if size < 2:
+        raise UserError(f"{examples.name} has one example, so none can be held out. Add more, or set data.eval.")
+    wanted = size * holdout if holdout else min(size * DEFAULT_HOLDOUT, MAX_HELD_OUT_EXAMPLES)
+    first = int(kept[size - min(max(round(wanted), 1), size - 1)])
+    # The tail starts with a conversation's first example: that of this one, or else that of the next.
+    for numbers in (range(first, int(kept[0]), -1), range(first + 1, int(kept[-1]) + 1)):
+        for number in numbers:
+            if not examples.store.example(number).continues:
+                return int(np.searchsorted(kept, number))
+    raise UserError(f"{examples.name} has one conversation, so none can be held out. Add more, or set data.eval.")
+
+
+def _shuffled(numbers: np.ndarray, key: int | np.ndarray) -> np.ndarray:
+    draws = np.empty(len(numbers), np.uint64)
+    for start in range(0, len(numbers), _AT_ONCE):
+        stop = min(start + _AT_ONCE, len(numbers))
+        draws[start:stop] = fold_in(key, np.arange(start, stop))
+    return numbers[np.argsort(draws)]
+
+
+def _write_rows(
+    order: np.ndarray, sizes: np.ndarray, room: Room, packed: bool, members: Appendable, ends: Appendable
+) -> None:
+    def sizes_in_a_row() -> Iterator[tuple[int, int]]:
+        for start in range(0, len(order), _AT_ONCE):
+            for input_size, target_size in sizes[order[start : start + _AT_ONCE]].tolist():
+                # A decoder does not read the last id.
+                yield (input_size, target_size) if room.target_length else (input_size + target_size - 1, 0)
+
+    def write(places: list[int], row_ends: list[int]) -> None:
+        ends.append(members.size + np.array(row_ends, np.int64))
+        members.append(order[places])
+
+    alone = ([place] for place in range(len(order)))
+    places: list[int] = []  # in `order`
+    row_ends: list[int] = []
+    for row in pack(sizes_in_a_row(), (room.length, room.target_length or 0)) if packed else alone:
+        places += row
+        row_ends.append(len(places))
+        if len(places) >= _AT_ONCE:
+            write(places, row_ends)
+            places, row_ends = [], []
+    write(places, row_ends)

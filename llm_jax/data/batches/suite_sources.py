@@ -1,9 +1,11 @@
 """A suite in `data.train` or `data.eval` stands for a source for each of its tasks."""
 
 from llm_jax import terminal
-from llm_jax.data.config import DataConfig, Source
+from llm_jax.data.config import READER_VERSION, DataConfig, Source
+from llm_jax.data.readers.kinds import load_kind
 from llm_jax.data.readers.suites import FoundSet, Suite, SuiteFolder, suite_named
-from llm_jax.data.readers.tasks import load_task, read_examples
+from llm_jax.data.store.task_cache import count_examples
+from llm_jax.data.store.task_examples import Texts
 
 
 class SuiteSource(Source):
@@ -81,8 +83,6 @@ def _shares(sets: list[FoundSet], whole: Source) -> list[float]:
     """Of the suite's own weight or size. Where it has neither, the mixture goes by sizes, and nothing is read here."""
     if not whole.weight and not whole.size:
         return [1.0] * len(sets)
-    sizes = []
-    for part in sets:
-        task = load_task(part.task)
-        sizes.append(max(len(task.for_training(read_examples(task, part.files))), 1))
+    tasks = [Texts(load_kind(part.task, READER_VERSION), part.files) for part in sets]
+    sizes = [max(count_examples(texts, READER_VERSION), 1) for texts in tasks]
     return [size / sum(sizes) for size in sizes]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from llm_jax.data.readers.row import Row
 from llm_jax.storage import AnyPath
@@ -48,9 +48,10 @@ class Room(NamedTuple):
     length: int
     target_length: int | None  # None for a decoder-only model
 
-    def holds(self, input_size: int, target_size: int) -> bool:
+    def holds(self, input_size: Any, target_size: Any) -> Any:
+        """Whether an example of these sizes fits. Arrays of sizes give an array."""
         if self.target_length:
-            return input_size <= self.length and target_size <= self.target_length
+            return (input_size <= self.length) & (target_size <= self.target_length)
         return input_size + target_size <= self.length + 1  # The last id is only predicted.
 
 

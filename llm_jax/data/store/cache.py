@@ -2,22 +2,24 @@
 
 import functools
 import json
-import os
 import pickle
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from llm_jax import storage, terminal
 from llm_jax.data.readers.corpus import cache_folder, checksums, digest, stamp
-from llm_jax.data.store.ownership import writing_to
-from llm_jax.data.store.pages import FORMAT, Damaged
+from llm_jax.data.store.content import Content
+from llm_jax.data.store.ownership import locked, writing_to
+from llm_jax.data.store.pages import FORMAT, Damaged, read_record, write_record
 from llm_jax.data.store.plan import settle_plan
 from llm_jax.data.store.prepare import prepare
 from llm_jax.data.store.shard_writer import name_group
 from llm_jax.data.store.token_store import TokenStore, Unfinished, read_plan
+from llm_jax.data.store.workers import own_module
 from llm_jax.errors import RunError, UserError
 from llm_jax.storage import AnyPath
 from llm_jax.tokenizers.tokenizer import Tokenizer, load_tokenizer
@@ -25,39 +27,50 @@ from llm_jax.tokenizers.tokenizer import Tokenizer, load_tokenizer
 _WORTH_A_PROCESS = 1 << 20  # bytes of input
 
 
-def cached_tokenizer(name: str, files: Sequence[AnyPath], column: str, version: int) -> Tokenizer:
-    entry = functools.partial(_entry, "tokenizers", files, column, name, version)
-    folder = entry()
+def cached_tokenizer(name: str, files: Sequence[AnyPath], content: Content) -> Tokenizer:
+    folder_now = functools.partial(entry, "tokenizers", files, content.key, name, content.version)
+    folder = folder_now()
     try:
         read_plan(folder)
     except Damaged:
-        _run(settle_plan, out=folder, files=files, tokenizer=name, column=column, version=version)
-        _require_unchanged(files, folder, entry())
+        run_apart(settle_plan, out=folder, files=files, tokenizer=name, content=content)
+        require_unchanged(files, folder, folder_now())
     return load_tokenizer(folder)
 
 
-def cached_tokens(files: Sequence[AnyPath], tokenizer: Tokenizer, column: str, version: int) -> Path:
-    entry = functools.partial(_entry, "prepared", files, column, tokenizer.fingerprint, version)
-    folder = entry()
+def cached_tokens(files: Sequence[AnyPath], tokenizer: Tokenizer, content: Content) -> Path:
+    tokenizer_key = content.tokenizer_key(tokenizer)
+    folder_now = functools.partial(entry, "prepared", files, content.key, tokenizer_key, content.version)
+    folder = folder_now()
     try:
-        TokenStore([folder])
+        TokenStore([folder], of_examples=True)
     except (Damaged, Unfinished):
-        _run(prepare, out=folder, files=files, tokenizer=tokenizer, column=column, version=version)
-        _require_unchanged(files, folder, entry())
+        run_apart(prepare, out=folder, files=files, tokenizer=tokenizer, content=content)
+        require_unchanged(files, folder, folder_now())
     return folder
 
 
-def _entry(kind: str, files: Sequence[AnyPath], column: str, tokenizer: str, version: int) -> Path:
-    """Named after the files' content, and their names, which tell how they are read."""
+def entry(kind: str, files: Sequence[AnyPath], content: str, tokenizer: str, version: int) -> Path:
+    """Named after the files' bytes, and their names, which tell how they are read. The two strings are keys."""
 
     def folder(*of_the_files: object) -> Path:
-        key = digest([FORMAT, *of_the_files, column, tokenizer])
+        key = digest([FORMAT, *of_the_files, content, tokenizer])
         return cache_folder() / kind / (key if version == 1 else f"{key}-{version}")
 
     of_earlier_releases = folder([str(file.resolve()) for file in files], stamp(files))
     if of_earlier_releases.exists():
         return of_earlier_releases
     return folder([file.name for file in files], _remembered_checksums(files))
+
+
+def remembered(path: AnyPath, work: Callable[[], Any]) -> Any:
+    """What `work` gives, which JSON can hold. It is done only if `path` has no whole record of it."""
+    with suppress(Damaged):
+        return read_record(path)["value"]
+    value = work()
+    with writing_to(path.parent), locked(path.parent, path.name):
+        write_record(path, {"value": value})
+    return value
 
 
 def _remembered_checksums(files: Sequence[AnyPath]) -> list[str]:
@@ -76,25 +89,23 @@ def _remembered_checksums(files: Sequence[AnyPath]) -> list[str]:
     return [known[each] for each in stamps]
 
 
-def _require_unchanged(files: Sequence[AnyPath], folder: Path, folder_now: Path) -> None:
+def require_unchanged(files: Sequence[AnyPath], folder: Path, folder_now: Path) -> None:
     if folder_now != folder:  # It would pass for the earlier content.
         storage.remove_tree(folder)
         raise UserError(f"{name_group(files)} changed while it was read. Run the same command again.")
 
 
-def _run(work: Callable[..., object], files: Sequence[AnyPath], **arguments: object) -> None:
-    """In a process of its own: `train` gives all its threads one heap, which slows a tokenizer's threads sixfold.
-
-    `multiprocessing` would run the user's script again in the child, or fork a process that has threads.
-    """
+def run_apart(work: Callable[..., object], files: Sequence[AnyPath], **arguments: object) -> None:
+    """In a process of its own: `train` gives all its threads one heap, which slows a tokenizer's threads sixfold."""
     if sum(file.stat().st_size for file in files) < _WORTH_A_PROCESS:
         work(files=files, **arguments)
         return
+    command, environment = own_module(__name__)
     child = subprocess.run(
-        [sys.executable, "-P", "-m", __name__],
+        command,
         input=pickle.dumps((work, {"files": files, **arguments}, terminal.console.quiet)),
         stdout=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        env=environment,
         check=False,
     )
     if child.stdout:

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from typing import Any
 
 from llm_jax import storage, terminal
-from llm_jax.data.config import CORPUS_VERSION, stored_reader_version
+from llm_jax.data.config import stored_reader_version
 from llm_jax.data.readers.corpus import LOCKS, PLAN, cache_folder, checksums, digest, is_prepared, stamp
 from llm_jax.data.store.pages import Damaged, read_record
 from llm_jax.data.store.token_store import RECORDS_AT_ONCE, record_paths
@@ -60,31 +60,31 @@ def shard_records(out: AnyPath) -> list[dict[str, Any]]:
         return list(filter(None, threads.map(_whole_record, sorted(record_paths(out).values()))))
 
 
-def reader_version_of(out: AnyPath) -> int:
+def reader_version_of(out: AnyPath, newest: int) -> int:
     """The version that the data in `out` was begun with, so that all its shards are read alike."""
     plan = _whole_record(out / PLAN)
     records = [plan] if plan else shard_records(out)
-    return stored_reader_version(records[0], str(out)) if records else CORPUS_VERSION
+    return stored_reader_version(records[0], str(out)) if records else newest
 
 
-def describe_inputs(files: Sequence[AnyPath], column: str) -> dict[str, str]:
-    """For a shard's record."""
-    return {"inputs_stamp": _inputs_stamp(files, column), "inputs_digest": _inputs_digest(files, column)}
+def describe_inputs(files: Sequence[AnyPath], key: str) -> dict[str, str]:
+    """For a shard's record. `key` is its content's."""
+    return {"inputs_stamp": _inputs_stamp(files, key), "inputs_digest": _inputs_digest(files, key)}
 
 
-def has_inputs(record: dict[str, Any], files: Sequence[AnyPath], column: str) -> bool:
+def has_inputs(record: dict[str, Any], files: Sequence[AnyPath], key: str) -> bool:
     """Whether a shard was made from these bytes. Files that have not moved or changed are not read."""
-    if record["inputs_stamp"] == _inputs_stamp(files, column):
+    if record["inputs_stamp"] == _inputs_stamp(files, key):
         return True
-    return bool(record["inputs_digest"] == _inputs_digest(files, column))
+    return bool(record["inputs_digest"] == _inputs_digest(files, key))
 
 
-def _inputs_stamp(files: Sequence[AnyPath], column: str) -> str:
-    return digest([[str(file.resolve()) for file in files], stamp(files), column])
+def _inputs_stamp(files: Sequence[AnyPath], key: str) -> str:
+    return digest([[str(file.resolve()) for file in files], stamp(files), key])
 
 
-def _inputs_digest(files: Sequence[AnyPath], column: str) -> str:
-    return digest([checksums(files), column])
+def _inputs_digest(files: Sequence[AnyPath], key: str) -> str:
+    return digest([checksums(files), key])
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from llm_jax.errors import UserError
 from llm_jax.storage import AnyPath, BlockFile
 
 FORMAT = 1
+TASK_FORMAT = 2  # Of a plan for examples, which a release that knows only corpora must refuse.
 PAGE = 4096  # which is also a block of a `BlockFile`
 _PAYLOAD = PAGE - 4
 _VERIFIED_AT_ONCE = 4 << 20  # bytes
@@ -129,9 +130,9 @@ def write_record(path: AnyPath, record: dict[str, Any]) -> None:
 def read_record(path: AnyPath) -> dict[str, Any]:
     try:
         record = json.loads(path.read_bytes())
-        if record["format"] > FORMAT:
+        if record["format"] > TASK_FORMAT:
             raise UserError(
-                f"{path} has format {record['format']}, and this release reads up to {FORMAT}. "
+                f"{path} has format {record['format']}, and this release reads up to {TASK_FORMAT}. "
                 "Upgrade llm-jax, or prepare the corpus again into another folder."
             )
         checksum = record.pop("checksum")

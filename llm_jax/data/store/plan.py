@@ -1,15 +1,15 @@
-"""What all the parts of prepared data agree on: the files, the column and the tokenizer."""
+"""What all the parts of prepared data agree on: the files, what is read from them, and the tokenizer."""
 
 import itertools
-import math
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from llm_jax import storage, terminal
-from llm_jax.data.readers.corpus import PLAN, digest, read_documents
+from llm_jax.data.readers.corpus import PLAN, digest
+from llm_jax.data.store.content import Content
 from llm_jax.data.store.ownership import has_inputs, lock, shard_records, wait_for_another, writing_to
 from llm_jax.data.store.pages import Damaged, write_record
 from llm_jax.data.store.shard_writer import gives_the_same_tokens, name_group, salt_of
@@ -17,17 +17,13 @@ from llm_jax.data.store.token_store import read_plan, stored_tokenizer, tokenize
 from llm_jax.errors import UserError
 from llm_jax.storage import AnyPath, Claim, Taken
 from llm_jax.tokenizers.tokenizer import Tokenizer
-from llm_jax.tokenizers.vocabulary import train_tokenizer
-
-SAMPLE_PLACES = 128  # in the corpus, from which a tokenizer's text is read
 
 
 def settle_plan(
     out: AnyPath,
     files: Sequence[AnyPath],
     tokenizer: Tokenizer | str,
-    column: str,
-    version: int,
+    content: Content,
     own: Sequence[range] | None = None,
 ) -> dict[str, Any]:
     """The first process to come saves the tokenizer and the plan. All others must have been asked for the same.
@@ -37,13 +33,13 @@ def settle_plan(
     wanted: dict[str, Any] = {
         "files": len(files),
         "names": digest([file.name for file in files]),
-        "column": column,
+        **content.plan_keys(),
         "trained": tokenizer if isinstance(tokenizer, str) else None,
     }
     if all(file.is_file() for file in files):
         wanted["sizes"] = digest([file.stat().st_size for file in files])
-    if version > 1:
-        wanted["reader_version"] = version
+    if content.version > 1:
+        wanted["reader_version"] = content.version
     own_numbers = set(range(len(files)) if own is None else itertools.chain.from_iterable(own))
 
     def compare() -> tuple[dict[str, Any] | None, set[str], list[dict[str, Any]]]:
@@ -53,25 +49,25 @@ def settle_plan(
             plan = read_plan(out)
         except Damaged:
             return None, set(wanted), shards
-        changed = _changed_keys(out, plan, wanted, tokenizer)
-        if shards and "trained" in changed:
-            raise _prepared_with(out, "another tokenizer")
+        changed = _changed_keys(out, plan, wanted, tokenizer, content)
+        if shards and "trained" in changed and changed.isdisjoint(content.plan_keys()):
+            raise _prepared_with(out, content.other_tokenizer)
         # A file that stopped the last attempt has no shard, and may have been corrected since.
         if shards and changed - {"sizes"}:
-            raise _prepared_with(out, "other files, or another version or column")
-        _check_inputs(out, shards, files, own_numbers, column, stored_tokenizer(out))
+            raise _prepared_with(out, f"other files, or another {content.decided_by}")
+        _check_inputs(out, shards, files, own_numbers, content, stored_tokenizer(out))
         return plan, changed, shards
 
     def write(shards_without_a_plan: list[dict[str, Any]], claim: Claim) -> dict[str, Any]:
-        chosen = _train_on_files(tokenizer, files, column, version) if isinstance(tokenizer, str) else tokenizer
+        chosen = _train_on_files(tokenizer, files, content) if isinstance(tokenizer, str) else tokenizer
         if shards_without_a_plan:  # Then only they tell what the folder holds.
             if _checksum_when_saved(chosen) not in [record["tokenizer_sha256"] for record in shards_without_a_plan]:
                 raise _prepared_with(out, "another tokenizer")
-            _check_inputs(out, shards_without_a_plan, files, own_numbers, column, chosen)
+            _check_inputs(out, shards_without_a_plan, files, own_numbers, content, chosen)
         claim.confirm()
         with storage.local_output(out / "tokenizer") as folder:
             chosen.save(folder)
-        write_record(out / PLAN, wanted | {"tokenizer_sha256": tokenizer_checksum(out)})
+        write_record(out / PLAN, wanted | content.plan_labels() | {"tokenizer_sha256": tokenizer_checksum(out)})
         return read_plan(out)
 
     with writing_to(out):
@@ -86,11 +82,14 @@ def settle_plan(
             wait_for_another(out, next(attempts))
 
 
-def _changed_keys(out: AnyPath, plan: dict[str, Any], wanted: dict[str, Any], tokenizer: Tokenizer | str) -> set[str]:
+def _changed_keys(
+    out: AnyPath, plan: dict[str, Any], wanted: dict[str, Any], tokenizer: Tokenizer | str, content: Content
+) -> set[str]:
     changed = {key for key in wanted if wanted[key] != plan.get(key)}
     if isinstance(tokenizer, str):
         return changed
-    has_the_same_ids = tokenizer.fingerprint == stored_tokenizer(out).fingerprint  # However it was made.
+    # However it was made.
+    has_the_same_ids = content.tokenizer_key(tokenizer) == content.tokenizer_key(stored_tokenizer(out))
     return changed - {"trained"} if has_the_same_ids else changed | {"trained"}
 
 
@@ -109,7 +108,7 @@ def _check_inputs(
     shards: list[dict[str, Any]],
     files: Sequence[AnyPath],
     own_numbers: set[int],
-    column: str,
+    content: Content,
     tokenizer: Tokenizer,
 ) -> None:
     """Refuses files other than those that a part's shards were made from, whatever their names and sizes."""
@@ -121,41 +120,21 @@ def _check_inputs(
         if own_numbers.isdisjoint(range(first, first + len(group))) or not all(file.is_file() for file in group):
             continue
         if "inputs_digest" in record:
-            is_same = has_inputs(record, group, column)
-        elif record["salt"] == salt_of(group, column, record["tokenizer_sha256"]):
+            is_same = has_inputs(record, group, content.key)
+        elif record["salt"] == salt_of(group, content, record["tokenizer_sha256"]):
             is_same = True
         else:
             terminal.note(f"Comparing {name_group(group)} with what is prepared.")
-            is_same = gives_the_same_tokens(record, group, column, tokenizer)
+            is_same = gives_the_same_tokens(record, group, content, tokenizer)
         if not is_same:
             raise _prepared_with(out, f"other files: the text of {name_group(group)} is not the same")
 
 
-def _train_on_files(name: str, files: Sequence[AnyPath], column: str, version: int) -> Tokenizer:
-    """Reads on from places all over the corpus, from file to file. `chars` reads all, so as to miss no character."""
-    if name == "bytes":
-        return train_tokenizer(name, [])
+def _train_on_files(name: str, files: Sequence[AnyPath], content: Content) -> Tokenizer:
     absent = [file for file in files if not file.is_file()]
-    if absent:
+    if absent and name != "bytes":
         raise UserError(
             f"To train {name} takes all the files, and {absent[0]} is not here. "
             "Give --tokenizer a model, a tokenizer file or other prepared data."
         )
-    stride = 1 if name == "chars" else math.ceil(len(files) / SAMPLE_PLACES)
-    files_at_a_place = 1 if version == 1 else stride
-    groups = [files[start : start + files_at_a_place] for start in range(0, len(files), stride)]
-    groups.sort(key=lambda group: sum(file.stat().st_size for file in group))
-    return train_tokenizer(name, [_Texts(group, column, version) for group in groups])
-
-
-class _Texts:
-    """Not a generator, which would keep its file open after its share has been read."""
-
-    def __init__(self, files: Sequence[AnyPath], column: str, version: int) -> None:
-        self._files = files
-        self._column = column
-        self._version = version
-
-    def __iter__(self) -> Iterator[str]:
-        for file in self._files:
-            yield from itertools.chain.from_iterable(read_documents(file, self._column, self._version))
+    return content.train_tokenizer(name, files)

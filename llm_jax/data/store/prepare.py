@@ -9,9 +9,9 @@ from typing import Any
 from rich.progress import Progress
 
 from llm_jax import terminal
-from llm_jax.data.config import CORPUS_VERSION
 from llm_jax.data.readers import compression
 from llm_jax.data.readers.corpus import some_of
+from llm_jax.data.store.content import Content
 from llm_jax.data.store.ownership import locked, writing_to
 from llm_jax.data.store.pages import Damaged
 from llm_jax.data.store.plan import settle_plan
@@ -27,9 +27,8 @@ def prepare(
     files: Sequence[AnyPath],
     tokenizer: Tokenizer | str,
     out: AnyPath,
-    column: str = "text",
+    content: Content,
     part: tuple[int, int] = (1, 1),
-    version: int = CORPUS_VERSION,
     max_tokens: int | None = None,
 ) -> None:
     """Tokenises part (k, n) of the files into `out`, which is ours. A string names a tokenizer to train on them all.
@@ -38,15 +37,20 @@ def prepare(
     """
     # Where each file would start, were they joined. An empty one counts as a byte, so that some part takes it.
     offsets = [0, *itertools.accumulate(file.stat().st_size + 1 if file.is_file() else 0 for file in files)]
-    own = _own_files(files, offsets, part)
-    plan = settle_plan(out, files, tokenizer, column, version, own)
+    if content.reads_together(files):
+        own = [range(len(files) if part[0] == 1 else 0)]
+        shard_bytes = offsets[-1]
+    else:
+        own = _own_files(files, offsets, part)
+        shard_bytes = SHARD_BYTES
+    plan = settle_plan(out, files, tokenizer, content, own)
     if isinstance(tokenizer, str):
         tokenizer = stored_tokenizer(out)
     missing_tokens = None if max_tokens is None else math.ceil(max_tokens / part[1])
     made_before = sorted(record_paths(out))
     with writing_to(out), terminal.progress_bar() as bar:
         progress = _Progress(bar, files, offsets, own)
-        writer = ShardWriter(out, files, plan, tokenizer, progress.on_read)
+        writer = ShardWriter(out, files, plan, content, tokenizer, progress.on_read)
         for numbers in own:
             first = numbers.start
             while first < numbers.stop:
@@ -54,7 +58,7 @@ def prepare(
                     record = _whole_record(out, first, plan)
                     if record is None or _stopped_too_soon(record, missing_tokens):
                         stop = min([numbers.stop, *(other for other in made_before if other > first)])
-                        full_at = bisect.bisect_left(offsets, offsets[first] + SHARD_BYTES)
+                        full_at = bisect.bisect_left(offsets, offsets[first] + shard_bytes)
                         record = writer.write(range(first, min(stop, full_at)), missing_tokens, stop, claim)
                 first += record["files"]
                 if missing_tokens is not None:

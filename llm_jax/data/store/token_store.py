@@ -43,6 +43,11 @@ def read_plan(folder: AnyPath) -> dict[str, Any]:
     return plan
 
 
+def settings_for_task(plan: dict[str, Any]) -> str:
+    """Those with which a run takes prepared examples."""
+    return f"data.task={plan['task_name']}" if plan["task_name"] else "objective.name=text_to_text and no task"
+
+
 def stored_tokenizer(folder: AnyPath) -> Tokenizer:
     with storage.local_copy(folder / "tokenizer") as local:
         return load_tokenizer(local)
@@ -89,8 +94,12 @@ class Shard:
         self.ends.verify()
 
 
-def _shards(folder: AnyPath) -> Iterator[Shard]:
+def _shards(folder: AnyPath, of_examples: bool) -> Iterator[Shard]:
     plan = read_plan(folder)
+    if "task" in plan and not of_examples:
+        raise UserError(
+            f"{folder} holds a task's examples, and is no corpus. To train on it, set {settings_for_task(plan)}."
+        )
     listed = {path.name: path for path in folder.iterdir()}
     numbers = [int(path.stem) for name, path in listed.items() if _RECORD.fullmatch(name)]
     with ThreadPoolExecutor(RECORDS_AT_ONCE) as threads:  # Each may be a request.
@@ -113,8 +122,9 @@ def _shards(folder: AnyPath) -> Iterator[Shard]:
 class TokenStore:
     """The prepared data in `folders`, end to end."""
 
-    def __init__(self, folders: Sequence[AnyPath]) -> None:
-        by_folder = [list(_shards(folder)) for folder in folders]
+    def __init__(self, folders: Sequence[AnyPath], of_examples: bool = False) -> None:
+        by_folder = [list(_shards(folder, of_examples)) for folder in folders]
+        self.records = [shard.record for shards in by_folder for shard in shards]
         self._shards = [shard for shards in by_folder for shard in shards if shard.tokens.size]
         self._token_starts = [0, *itertools.accumulate(shard.tokens.size for shard in self._shards)]
         self._document_starts = [0, *itertools.accumulate(shard.ends.size for shard in self._shards)]
@@ -140,7 +150,7 @@ class TokenStore:
         """Where documents `start` to `stop` end among the tokens."""
         spans = _split(self._document_starts, start, stop)
         parts = [self._shards[shard].ends.read(begin, end) + self._token_starts[shard] for shard, begin, end in spans]
-        return np.concatenate(parts)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def token_pages(self, spans: Iterable[tuple[int, int]]) -> Iterator[tuple[BlockFile, range]]:
         """For a `Fetcher`: what `tokens` would read for each start and stop."""

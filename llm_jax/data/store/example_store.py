@@ -1,0 +1,129 @@
+"""Reads a task's encoded examples by their numbers, from prepared data or, for a small table, from memory."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from llm_jax.data.readers.corpus import cache_folder, digest
+from llm_jax.data.readers.task_kind import EncodedExample
+from llm_jax.data.store.cache import remembered
+from llm_jax.data.store.example_format import PARTS, digested_form, read_notes
+from llm_jax.data.store.pages import Damaged, read_record
+from llm_jax.data.store.task_examples import TaskExamples
+from llm_jax.data.store.token_store import TokenStore
+from llm_jax.storage import AnyPath, Fetcher
+from llm_jax.tokenizers.tokenizer import Tokenizer
+
+_READ_AT_ONCE = 1 << 12  # examples
+
+
+class ArrayInMemory:
+    """What a `PageWriter` and a `PagedArray` are together."""
+
+    def __init__(self) -> None:
+        self._parts: list[np.ndarray] = []
+        self.size = 0
+
+    def append(self, values: np.ndarray) -> None:
+        self._parts.append(values)
+        self.size += len(values)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        if len(self._parts) > 1:
+            self._parts = [np.concatenate(self._parts)]
+        return self._parts[0][start:stop]
+
+
+class ExamplesInMemory:
+    """What a `TokenStore` would be for these files."""
+
+    needs_fetching = False
+
+    def __init__(self, files: Sequence[AnyPath], tokenizer: Tokenizer, content: TaskExamples) -> None:
+        tokens, ends = ArrayInMemory(), ArrayInMemory()
+        self.records = [content.encode(files, tokenizer, tokens, ends)]
+        self.documents = ends.size
+        self.tokens = tokens.read
+        self.ends = ends.read
+
+
+class ExampleStore:
+    def __init__(self, parts: TokenStore | ExamplesInMemory, folders: Sequence[AnyPath] = ()) -> None:
+        """`folders` are those of a `TokenStore`."""
+        self._parts = parts
+        self._folders = folders
+        self.count = parts.documents // PARTS
+        self.is_in_memory = not folders
+        self.needs_fetching = parts.needs_fetching
+        self.rows: int = sum(record["rows"] for record in parts.records)
+        self.ids: int = sum(record["ids"] for record in parts.records)
+        self.unknown: int = sum(record["unknown"] for record in parts.records)
+        self.key = digest([record["digest"] for record in parts.records])  # Unlike `digest`, this reads nothing.
+
+    @classmethod
+    def open(cls, folders: Sequence[AnyPath]) -> "ExampleStore":
+        return cls(TokenStore(folders, of_examples=True), folders)
+
+    def warnings(self) -> list[str]:
+        """One for each kind of remark that was made of the rows."""
+        remarks: dict[str, list[Any]] = {}
+        for record in self._parts.records:
+            for text, (place, count) in record["remarks"].items():
+                remarks.setdefault(text, [place, 0])[1] += count
+        return [f"{place}: {text}, and there are {count:,}." for text, (place, count) in remarks.items()]
+
+    def read(self, number: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """An example's input, target and notes."""
+        start, input_end, target_end, stop = self._bounds(number, number + 1).tolist()
+        values = self._parts.tokens(start, stop)
+        return values[: input_end - start], values[input_end - start : target_end - start], values[target_end - start :]
+
+    def example(self, number: int) -> EncodedExample:
+        return as_example(*self.read(number))
+
+    def sizes(self) -> Iterator[tuple[int, np.ndarray]]:
+        """For one stretch of examples after another: the first one's number, and [examples, 2] sizes of their sides."""
+        for first, bounds in self._stretches():
+            yield first, np.diff(bounds).reshape(-1, PARTS)[:, :2]
+
+    def fetch(self, numbers: Sequence[int], fetcher: Fetcher) -> None:
+        """Brings from a bucket all that `read` needs for these examples."""
+        if not (isinstance(self._parts, TokenStore) and self.needs_fetching):
+            return
+        fetcher.fetch(self._parts.end_pages((max(PARTS * each - 1, 0), PARTS * (each + 1)) for each in numbers))
+        bounds = (self._bounds(number, number + 1).tolist() for number in numbers)
+        fetcher.fetch(self._parts.token_pages((start, stop) for start, *_, stop in bounds))
+
+    def digest(self, keep_in_folder: bool = False) -> str:
+        """Of all the examples in order, however they fell into shards. Those of several are read for it, once."""
+        if len(self._parts.records) == 1:
+            return str(self._parts.records[0]["digest"])
+        name = f"digest-{self.key}.json"
+        with suppress(Damaged):
+            return str(read_record(self._folders[0] / name)["value"])
+        folder = self._folders[0] if keep_in_folder else cache_folder() / "digests"
+        return str(remembered(folder / name, self._read_for_digest))
+
+    def _read_for_digest(self) -> str:
+        content = hashlib.sha256()
+        for _, bounds in self._stretches():
+            values = self._parts.tokens(int(bounds[0]), int(bounds[-1]))
+            content.update(digested_form(values, np.diff(bounds).reshape(-1, PARTS)))
+        return content.hexdigest()
+
+    def _stretches(self) -> Iterator[tuple[int, np.ndarray]]:
+        for first in range(0, self.count, _READ_AT_ONCE):
+            yield first, self._bounds(first, min(first + _READ_AT_ONCE, self.count))
+
+    def _bounds(self, first: int, stop: int) -> np.ndarray:
+        """Where example `first` starts, and where each part ends from there on."""
+        if first == 0:
+            return np.append(0, self._parts.ends(0, PARTS * stop))
+        return self._parts.ends(PARTS * first - 1, PARTS * stop)
+
+
+def as_example(input_ids: np.ndarray, target: np.ndarray, notes: np.ndarray) -> EncodedExample:
+    return EncodedExample(input_ids.tolist(), target.tolist(), *read_notes(notes, len(target)))
