@@ -66,6 +66,8 @@ class DataConfig(Settings):
     task: str | None = None  # For the sources that name none.
     column: str = "text"  # Where a table keeps its documents.
     tokenizer: str | None = None  # None: that of `init_from` or of prepared data, or else DEFAULT_TOKENIZER.
+    # None: the tokenizer's own, or else `plain`. It is stored only if it is given.
+    chat_template: str | None = pydantic.Field(default=None, exclude_if=_is_none)
     mixture_cap: Size | None = None  # With no weights, a source counts as min(size, cap) ** (1 / temperature).
     mixture_temperature: Positive = 1.0
 

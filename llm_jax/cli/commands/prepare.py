@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from llm_jax.data.store.content import Content
+    from llm_jax.data.store.task_examples import TaskExamples
     from llm_jax.storage import AnyPath
     from llm_jax.tokenizers.tokenizer import Tokenizer
 
@@ -43,6 +44,9 @@ def prepare(
             "sentinels.",
         ),
     ] = None,
+    chat_template: Annotated[
+        str | None, typer.Option(metavar="NAME", help="With --task chat: as a recipe's data.chat_template.")
+    ] = None,
     part: Annotated[
         str, typer.Option(metavar="K/N", help="Do part K of N, so that N machines share the files.")
     ] = "1/1",
@@ -57,12 +61,12 @@ def prepare(
     from llm_jax.data.store.documents import Documents
     from llm_jax.data.store.ownership import reader_version_of, require_ours
     from llm_jax.data.store.prepare import prepare as write
-    from llm_jax.data.store.token_store import Unfinished
+    from llm_jax.data.store.token_store import Unfinished, with_date_of
     from llm_jax.tokenizers.tokenizer import load_tokenizer
     from llm_jax.tokenizers.vocabulary import trained_kind
 
-    if task is None and model_kind is not None:
-        raise UserError("--model-kind goes with --task. A prepared corpus serves every kind of model.")
+    if task is None and (model_kind is not None or chat_template is not None):
+        raise UserError("--model-kind and --chat-template go with --task. A prepared corpus serves every model.")
     if task is not None and (column != "text" or max_tokens is not None):
         raise UserError("--column and --max-tokens are for a corpus. A task names its own columns, and keeps all rows.")
     part_number, parts = _own_part(part)
@@ -83,7 +87,9 @@ def prepare(
     chosen = trained_kind(tokenizer) or load_tokenizer(tokenizer)
     content: Content = Documents(column, version)
     if task is not None:
-        content, chosen = _examples(task, model_kind, chosen, found, version)
+        content = _examples(task, model_kind or _usual_model_kind(chosen), chat_template, found, version)
+        if not isinstance(chosen, str):
+            chosen = content.fit_tokenizer(with_date_of(folder, chosen))
     write(found, chosen, folder, content, (part_number, parts), most_tokens)
     if has_joined():
         from llm_jax.sharding.ending import wait_for_all
@@ -100,26 +106,28 @@ def prepare(
 
 
 def _examples(
-    task: str, model_kind: str | None, tokenizer: "Tokenizer | str", files: "Sequence[AnyPath]", version: int
-) -> "tuple[Content, Tokenizer | str]":
-    """The content, and the tokenizer as a run would have it."""
+    task: str, model: str, chat_template: str | None, files: "Sequence[AnyPath]", version: int
+) -> "TaskExamples":
     from llm_jax.data.readers.kinds import load_kind
     from llm_jax.data.readers.suites import suite_named
     from llm_jax.data.store.task_examples import ModelKind, TaskExamples, depends_on_order_of_names
 
     if suite_named(task):
         raise UserError(f"{task} is a suite. Prepare each of its tasks by itself, or give `train` the suite's folder.")
-    has_sentinels = not isinstance(tokenizer, str) and tokenizer.sentinel_ids
-    usual = "encoder-decoder" if has_sentinels else "decoder"
-    model: Any = re.sub(r"[_\s]", "-", (model_kind or usual).strip().lower())
-    if model not in get_args(ModelKind):
+    kind = load_kind(task, version, also=())
+    if chat_template is not None and not kind.uses_chat_template:
+        raise UserError(f"--chat-template has no effect on {task}, whose rows are not conversations. Remove it.")
+    spelt: Any = re.sub(r"[_\s]", "-", model.strip().lower())
+    if spelt not in get_args(ModelKind):
         raise unknown("kind of model", model, get_args(ModelKind))
-    if model == "encoder-decoder" and not isinstance(tokenizer, str):
-        tokenizer = tokenizer.for_encoder_decoder()
-    content = TaskExamples(task, load_kind(task, version), model, version, depends_on_order_of_names(files, version))
-    if model_kind is None:
-        terminal.note(f"Preparing with --model-kind {model}.")
-    return content, tokenizer
+    return TaskExamples(task, kind, spelt, version, depends_on_order_of_names(files, version), chat_template)
+
+
+def _usual_model_kind(tokenizer: "Tokenizer | str") -> str:
+    has_sentinels = not isinstance(tokenizer, str) and tokenizer.sentinel_ids
+    model = "encoder-decoder" if has_sentinels else "decoder"
+    terminal.note(f"Preparing with --model-kind {model}.")
+    return model
 
 
 def _sum_up_corpus(folder: "AnyPath", files: list[str], most_tokens: int | None, parts: int) -> str:

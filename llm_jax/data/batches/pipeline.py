@@ -147,6 +147,8 @@ class TrainingData:
         lines.append(("held out", " and ".join(f"{size:,} {unit}" for unit, size in held_out.items())))
         unknown = opened.unknown / opened.tokens
         lines.append(("tokenizer", f"{self.tokenizer.vocab_size:,} ids; {unknown:.2%} of the tokens are unknown"))
+        if opened.chat_template:
+            lines.append(("template", opened.chat_template))
         if opened.examples:
             cut = f"{opened.cut:,} of {opened.examples:,} examples are cut by the length"
             if opened.left_out:

@@ -39,6 +39,7 @@ class OpenedSources:
     examples: int = 0
     cut: int = 0  # examples that were too long
     left_out: int = 0  # those of them that had nothing left to learn
+    chat_template: str = ""  # which one, in words
 
 
 def name_of(source: Source) -> str:

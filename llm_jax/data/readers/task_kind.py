@@ -58,6 +58,7 @@ class Room(NamedTuple):
 class TaskKind(ABC):
     """It is pickled for the processes that call `encode`, and keeps nothing from one call to the next."""
 
+    uses_chat_template: ClassVar[bool] = False  # Its tokenizer is given one first.
     same_for_prefix_lm: ClassVar[bool] = False  # `encode` ignores `prefix_lm`, so one preparation serves both.
 
     @abstractmethod

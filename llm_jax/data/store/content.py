@@ -42,6 +42,10 @@ class Content(ABC):
         """Equal for tokenizers that give it the same ids."""
         return tokenizer.fingerprint
 
+    def fit_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
+        """One that has just been trained or loaded, as a run would have it."""
+        return tokenizer
+
     def reads_together(self, files: Sequence[AnyPath]) -> bool:
         """Whether the files have to be in one shard."""
         return False

@@ -86,11 +86,13 @@ def _changed_keys(
     out: AnyPath, plan: dict[str, Any], wanted: dict[str, Any], tokenizer: Tokenizer | str, content: Content
 ) -> set[str]:
     changed = {key for key in wanted if wanted[key] != plan.get(key)}
-    if isinstance(tokenizer, str):
+    if not changed.isdisjoint(content.plan_keys()):  # Then the stored tokenizer may not even suit the content.
         return changed
-    # However it was made.
-    has_the_same_ids = content.tokenizer_key(tokenizer) == content.tokenizer_key(stored_tokenizer(out))
-    return changed - {"trained"} if has_the_same_ids else changed | {"trained"}
+    stored = stored_tokenizer(out)
+    asked_for = content.fit_tokenizer(stored) if isinstance(tokenizer, str) else tokenizer
+    if content.tokenizer_key(asked_for) != content.tokenizer_key(stored):
+        return changed | {"trained"}
+    return changed if isinstance(tokenizer, str) else changed - {"trained"}  # It has the same ids, however it was made.
 
 
 def _prepared_with(out: AnyPath, other: str) -> UserError:
@@ -137,4 +139,4 @@ def _train_on_files(name: str, files: Sequence[AnyPath], content: Content) -> To
             f"To train {name} takes all the files, and {absent[0]} is not here. "
             "Give --tokenizer a model, a tokenizer file or other prepared data."
         )
-    return content.train_tokenizer(name, files)
+    return content.fit_tokenizer(content.train_tokenizer(name, files))

@@ -41,6 +41,7 @@ class TaskExamples(Content):
     model: ModelKind
     version: int
     in_order_of_names: bool = False  # This can decide which of two aligned files has the inputs.
+    chat_template: str | None = None  # for `fit_tokenizer`
     decided_by = "task or kind of model"
     other_tokenizer = "another tokenizer or chat template"
 
@@ -62,12 +63,21 @@ class TaskExamples(Content):
         control_ids = tokenizer.sentinel_ids if self.model == "encoder-decoder" else tokenizer.prefix_ids
         return digest([tokenizer.fingerprint, control_ids, tokenizer.unk_id, self.kind.template(tokenizer)])
 
+    def fit_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
+        encoder_decoder = self.model == "encoder-decoder"
+        if encoder_decoder:
+            tokenizer = tokenizer.for_encoder_decoder()
+        if not self.kind.uses_chat_template:
+            return tokenizer
+        from llm_jax.tokenizers.chat.templates import with_chat_template
+
+        return with_chat_template(tokenizer, self.chat_template, encoder_decoder=encoder_decoder)
+
     def reads_together(self, files: Sequence[AnyPath]) -> bool:
         return _are_aligned(files, self.version)
 
     def train_tokenizer(self, name: str, files: Sequence[AnyPath]) -> Tokenizer:
-        tokenizer = train_tokenizer(name, [Texts(self.kind, files)])
-        return tokenizer.for_encoder_decoder() if self.model == "encoder-decoder" else tokenizer
+        return train_tokenizer(name, [Texts(self.kind, files)])
 
     def write(self, shard: OpenShard, tokenizer: Tokenizer) -> tuple[dict[str, Any], int]:
         return self.encode(shard.files, tokenizer, shard.tokens, shard.ends, shard.on_read), len(shard.files)

@@ -53,6 +53,16 @@ def stored_tokenizer(folder: AnyPath) -> Tokenizer:
         return load_tokenizer(local)
 
 
+def with_date_of(folder: AnyPath, tokenizer: Tokenizer) -> Tokenizer:
+    """A chat template that prints today's date keeps the day on which `folder` was begun, and so gives its ids."""
+    try:
+        plan = read_plan(folder)
+    except Damaged:
+        return tokenizer
+    date = stored_tokenizer(folder).usage.date if "task" in plan else None
+    return tokenizer.with_usage(date=date) if date else tokenizer
+
+
 def record_paths(folder: AnyPath) -> dict[int, AnyPath]:
     """Each shard's, by the number of its first file."""
     return {int(path.stem): path for path in folder.glob("*.json") if _RECORD.fullmatch(path.name)}

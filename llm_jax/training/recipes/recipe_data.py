@@ -58,6 +58,7 @@ def open_training_data(recipe: Recipe, stored: dict[str, Any] | None) -> Trainin
         tokenizer=_tokenizer_of_the_weights(recipe, stored),
         reader_version=_reader_version(recipe, stored),
         run_dir=recipe.run_dir,
+        keeps_chat_template=_keeps_chat_template(recipe, stored),
     )
 
 
@@ -67,6 +68,16 @@ def _reader_version(recipe: Recipe, stored: dict[str, Any] | None) -> int:
         return stored_reader_version(stored, str(recipe.run))
     parent = find_address(recipe.fork_from) if recipe.fork_from else None
     return stored_reader_version(parent.run.read_config(), str(parent.run)) if parent else READER_VERSION
+
+
+def _keeps_chat_template(recipe: Recipe, stored: dict[str, Any] | None) -> bool:
+    """Whether the tokenizer comes from a run that named the same one."""
+    if not recipe.data.chat_template:
+        return False
+    if not (stored and keeps_tokenizer(recipe, stored)):
+        parent = find_address(recipe.fork_from) if recipe.fork_from else None
+        stored = parent.run.read_config() if parent else None
+    return stored is not None and stored["data"].get("chat_template") == recipe.data.chat_template
 
 
 def keeps_tokenizer(recipe: Recipe, stored: dict[str, Any]) -> bool:
