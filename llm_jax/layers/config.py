@@ -10,10 +10,11 @@ from jax.nn.initializers import Initializer
 
 from llm_jax.arguments import wrong
 from llm_jax.errors import unknown
+from llm_jax.layers.experts.config import ExpertConfig
 from llm_jax.ops.attention import Kernel
 from llm_jax.ops.positions import Pairing, RopeScaling
 from llm_jax.ops.recompute import Remat
-from llm_jax.settings.schema import Fraction, Idle, Positive, Settings, Size
+from llm_jax.settings.schema import Fraction, Idle, Positive, Size
 
 GATED = ("glu", "bilinear", "reglu", "geglu", "swiglu")
 
@@ -26,7 +27,7 @@ def _default_d_ff(fields: dict[str, Any]) -> int:
     return math.ceil(width / fields["d_ff_multiple"]) * fields["d_ff_multiple"]
 
 
-class LayerConfig(Settings):
+class LayerConfig(ExpertConfig):
     d_model: Size = 512
     num_heads: Size = 8
     num_kv_heads: Size = pydantic.Field(default_factory=lambda fields: fields["num_heads"])
@@ -87,7 +88,7 @@ class LayerConfig(Settings):
             reasons |= dict.fromkeys(("d_ff_multiplier", "d_ff_multiple"), "unless d_ff is null")
         if not self.dropout:
             reasons["shared_dropout"] = "without dropout"
-        return {key: Idle(reason, released=True) for key, reason in reasons.items()}
+        return super().idle_keys() | {key: Idle(reason, released=True) for key, reason in reasons.items()}
 
     @property
     def gated(self) -> bool:

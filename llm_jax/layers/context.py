@@ -26,6 +26,7 @@ class Context(struct.PyTreeNode):
     encoded_mask: Mask | None = None  # None where there is no encoder to attend to
     seeds: jax.Array | None = None  # [B], for dropout; None turns it off
     layer: jax.Array | int = 0  # counted from 0
+    max_length: int = struct.field(pytree_node=False, default=0)  # the model's
 
     def dropout_seeds(self, sublayer: str | None) -> tuple[jax.Array | None, jax.Array | None]:
         """For dropout inside the sublayer of this name, and for dropout of its output."""

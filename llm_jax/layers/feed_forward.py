@@ -1,59 +1,58 @@
 """The feed-forward layer and its gated variants (Shazeer 2020)."""
 
-import functools
-from collections.abc import Callable
 from typing import get_args
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from llm_jax.layers.activations import activate
 from llm_jax.layers.context import Context
+from llm_jax.layers.experts.experts import EXPERTS, Experts, sparse_cost
+from llm_jax.layers.experts.router import ROUTER, Router
 from llm_jax.layers.linear import Linear
 from llm_jax.layers.sublayer import Cost, RowShape, Sublayer
 from llm_jax.ops.dropout import dropout
 from llm_jax.ops.recompute import Remat, recomputed
 
-ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "relu": jax.nn.relu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu_tanh": jax.nn.gelu,
-    "swish": jax.nn.silu,
-    "glu": jax.nn.sigmoid,
-    "bilinear": lambda x: x,
-    "reglu": jax.nn.relu,
-    "geglu": jax.nn.gelu,  # the tanh form, as in T5 1.1
-    "swiglu": jax.nn.silu,
-}
-
 
 class FeedForward(Sublayer):
-    """With the model's activation and its dropout."""
+    """With the model's activation and its dropout. With `num_experts` it is sparse."""
 
     @nn.compact
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
-        config, init, float8 = self.config, context.initializers, context.execution.float8
+        config = self.config
         inner_seeds, output_seeds = context.dropout_seeds(self.name)
+        if not config.shared_dropout:  # T5 drops inside the layer too; GPT does not.
+            inner_seeds = None
+        if config.num_experts:
+            routing = Router(config, name=ROUTER)(x, context)
+            output = Experts(config, name=EXPERTS)(x, routing, context, inner_seeds)
+        else:
+            output = self._dense(x, context, inner_seeds)
+        return dropout(output, config.dropout, output_seeds, config.dropout_axis)
+
+    @nn.nowrap
+    def _dense(self, x: jax.Array, context: Context, seeds: jax.Array | None) -> jax.Array:
+        config, init, float8 = self.config, context.initializers, context.execution.float8
 
         def project(name: str) -> jax.Array:
             projected = Linear(config.d_ff, ("embed", "mlp"), init.ffn_input, config.bias, float8, name=name)(x)
             return checkpoint_name(projected, "feed_forward")
 
         @recomputed
-        def activate(first: jax.Array, second: jax.Array | None) -> jax.Array:
-            activated = ACTIVATIONS[config.ffn](first.astype(jnp.float32))
-            return (activated if second is None else activated * second).astype(x.dtype)
+        def hidden_of(first: jax.Array, second: jax.Array | None) -> jax.Array:
+            return activate(config.ffn, first, second).astype(x.dtype)
 
-        hidden = activate(project("gate"), project("up")) if config.gated else activate(project("up"), None)
+        hidden = hidden_of(project("gate"), project("up")) if config.gated else hidden_of(project("up"), None)
         self.sow("intermediates", "activations", hidden)
-        if config.shared_dropout:  # T5 drops here too; GPT does not.
-            hidden = dropout(hidden, config.dropout, inner_seeds, config.dropout_axis)
-        output = Linear(config.d_model, ("mlp", "embed"), init.ffn_output, config.bias, float8, name="down")(hidden)
-        return dropout(output, config.dropout, output_seeds, config.dropout_axis)
+        hidden = dropout(hidden, config.dropout, seeds, config.dropout_axis)
+        return Linear(config.d_model, ("mlp", "embed"), init.ffn_output, config.bias, float8, name="down")(hidden)
 
     @nn.nowrap
     def cost(self, row: RowShape) -> Cost:
+        if self.config.num_experts:
+            return sparse_cost(self.config, row)
         projections = 2 if self.config.gated else 1
         hidden_values = row.length * self.config.d_ff
         hidden_bytes = hidden_values * row.itemsize

@@ -34,6 +34,7 @@ class Cost(NamedTuple):
     cached: int = 0  # values that decoding keeps for each token
     in_attention: int = 0  # those of the multiply-adds that an attention kernel does
     moved_bytes: Mapping[Remat, int] = {}  # read and written between its products on a GPU, in both passes
+    routed: int = 0  # values that go to the experts; as many come back, and the backward pass moves three times as many
 
 
 class Sublayer(nn.Module):

@@ -53,11 +53,21 @@ class ModelConfig(LayerConfig):
             )
         return self
 
+    @pydantic.model_validator(mode="after")
+    def _check_sparse_layers(self) -> Self:
+        stacks = {"experts_every": self.num_layers}
+        if self.encoder_decoder:
+            stacks["encoder_experts_every"] = self.num_encoder_layers
+        for key, layers in stacks.items():
+            if self.num_experts and layers == 1 and getattr(self, key) > 1:
+                raise ValueError(f"{key} = {getattr(self, key)} starts at the second layer, but there is only one.")
+        return self
+
     def idle_keys(self) -> dict[str, Idle]:
         idle = super().idle_keys()
         if not self.encoder_decoder:
             idle["num_encoder_layers"] = Idle("on a model with no encoder", released=True)
-            idle["encoder_block"] = Idle("on a model with no encoder")
+            idle["encoder_block"] = idle["encoder_experts_every"] = Idle("on a model with no encoder")
         if not self.window:
             idle["window_every"] = Idle("without a window")
         if self.num_layers < self.window_every:
@@ -90,7 +100,8 @@ class ModelConfig(LayerConfig):
 
     @property
     def sharded_dimensions(self) -> Dimensions:
-        return {
+        experts = {"model.num_experts": (self.num_experts, "experts")} if self.num_experts else {}
+        return experts | {
             "model.d_model": (self.d_model, "embed"),
             "model.num_heads": (self.num_heads, "heads"),
             "model.num_kv_heads": (self.num_kv_heads, "kv_heads"),

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from flax import traverse_util
 
 from llm_jax.arguments import require
 from llm_jax.errors import UserError
+from llm_jax.layers.sown import Ratio
 from llm_jax.models.config import ModelConfig
+from llm_jax.models.sown import sown_losses, sown_metrics
 from llm_jax.models.transformer import Params, Transformer
 from llm_jax.ops.cross_entropy import Sums, cross_entropy, is_predicted, target_log_probs
 
@@ -21,7 +22,7 @@ class LossSums(NamedTuple):
     """Over a batch's weighted targets."""
 
     total: jax.Array  # what is differentiated
-    parts: dict[str, jax.Array]  # by their names in the metrics: "loss", "token_accuracy" and each sown loss
+    parts: dict[str, Any]  # by their names in the metrics: "loss", "token_accuracy" and what the blocks have sown
 
 
 def loss(
@@ -60,13 +61,20 @@ def loss_sums(
     """`rows` are the rows' indices in the whole batch, if this is a part of one."""
     # Flax takes a stream that is not given from "params", so a block can draw on one of any name.
     rngs = {} if key is None else {"dropout": key, "params": jax.random.fold_in(key, 1)}
-    model = module.bind({"params": params}, rngs=rngs, mutable=["losses"])
+    model = module.bind({"params": params}, rngs=rngs, mutable=["losses", "metrics"])
     hidden = model(**_arguments(batch), train=key is not None, rows=rows)
     with jax.named_scope("loss"):
         total, nats, predicted = _cross_entropy(model, hidden, batch, z_loss)
-    # A sown loss is a mean over the batch already. Weighted so, it is averaged over microbatches as the targets are.
-    sown = {f"losses/{name}": value * batch["weights"].sum() for name, value in _sown_losses(model).items()}
-    return LossSums(total + sum(sown.values()), {"loss": nats, "token_accuracy": predicted} | sown)
+    losses, metrics = sown_losses(model, batch["weights"]), sown_metrics(model, batch["weights"])
+    return LossSums(total + sum(losses.values()), {"loss": nats, "token_accuracy": predicted} | losses | metrics)
+
+
+def means(sums: Mapping[str, jax.Array | Ratio], targets: jax.Array) -> dict[str, jax.Array]:
+    """Of `LossSums.parts`, once they are summed over a batch that has so many targets."""
+    return {
+        name: part.total / jnp.maximum(part.count, 1) if isinstance(part, Ratio) else part / targets
+        for name, part in sums.items()
+    }
 
 
 def summed_cross_entropy(module: Transformer, params: Params, batch: Arrays) -> jax.Array:
@@ -92,12 +100,3 @@ def _cross_entropy(model: Transformer, hidden: jax.Array, batch: Arrays, z_loss:
     target_score = jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
     predicted = is_predicted(target_score, logits.max(-1), log_z, model.config.vocab_size)
     return nats + z_loss * (jnp.square(log_z) * weights).sum(), nats, (predicted * weights).sum()
-
-
-def _sown_losses(model: Transformer) -> dict[str, jax.Array]:
-    """By the name that each was sown under, summed over the layers."""
-    sums: dict[str, Any] = {}
-    for path, values in traverse_util.flatten_dict(model.variables.get("losses", {})).items():
-        for value in jax.tree.leaves(values):
-            sums[path[-1]] = sums.get(path[-1], 0) + jnp.sum(value, dtype=jnp.float32)
-    return sums

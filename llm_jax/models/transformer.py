@@ -62,7 +62,8 @@ class Transformer(nn.Module):
 
     @nn.nowrap
     def _dropout_seeds(self, batch: int, train: bool, rows: jax.Array | None) -> jax.Array | None:
-        if not train or not self.config.dropout:
+        has_jitter = self.config.num_experts and self.config.router_jitter
+        if not train or not (self.config.dropout or has_jitter):
             return None
         return row_seeds(self.make_rng("dropout"), jnp.arange(batch) if rows is None else rows)
 

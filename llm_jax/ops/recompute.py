@@ -16,9 +16,9 @@ _named = jax.checkpoint_policies.save_only_these_names
 _either = jax.checkpoint_policies.save_from_both_policies
 # What the backward pass keeps of a layer beside its input. Each sublayer's `cost` follows this.
 _KEPT = {
-    "projections": _either(_named("attention", "feed_forward"), is_kernel_result),
-    "attention": _either(_named("attention"), is_kernel_result),
-    "full": _named(),
+    "projections": _either(_named("routing", "attention", "feed_forward"), is_kernel_result),
+    "attention": _either(_named("routing", "attention"), is_kernel_result),
+    "full": _named("routing"),
 }
 
 

@@ -12,7 +12,7 @@ import pydantic
 from llm_jax.models.transformer import Params
 from llm_jax.optimizers.any_state import Stored
 from llm_jax.optimizers.base import Optimizer
-from llm_jax.optimizers.parameters import KeyPath, decayed, has_layers, per_layer
+from llm_jax.optimizers.parameters import KeyPath, decayed, per_layer, stacked_axes
 from llm_jax.settings.schema import NonNegative, Positive
 from llm_jax.sharding.axes import is_annotated
 
@@ -78,7 +78,7 @@ class _Statistic(NamedTuple):
 
 def _statistics(path: KeyPath, shape: tuple[int, ...]) -> dict[str, _Statistic]:
     """By their stored names. optax factors the two longest axes, and its `v_row` is the mean along the longest."""
-    first_axis = 1 if has_layers(path) else 0
+    first_axis = stacked_axes(path)
     by_length = (first_axis + np.argsort(shape[first_axis:])).tolist()
     if len(by_length) < 2 or shape[by_length[-2]] < SMALLEST_FACTORED_SIDE:
         return {"variance": _Statistic("v", None)}

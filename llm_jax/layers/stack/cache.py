@@ -12,6 +12,8 @@ from flax import struct, traverse_util
 from llm_jax.layers.attention import ENTRY, Attention, CrossAttention, KeysValues
 from llm_jax.layers.config import LayerConfig
 from llm_jax.layers.context import Context
+from llm_jax.layers.experts.router import CACHED_CHOICES, ROUTER
+from llm_jax.layers.feed_forward import FeedForward
 from llm_jax.layers.stack.pattern import Pattern
 from llm_jax.layers.sublayer import Sublayer, Sublayers
 from llm_jax.sharding.axes import constrain
@@ -45,11 +47,14 @@ def empty_cache(pattern: Pattern, sublayers: Sublayers, batch: int, capacity: in
 
     layers = []
     for layer in range(pattern.num_layers):
-        entries = {
-            (*path, ENTRY): KeysValues(zeros(sublayer.config), zeros(sublayer.config))
-            for path, sublayer in sublayers[pattern.kind(layer).group].items()
-            if isinstance(sublayer, Attention)
-        }
+        entries: dict[tuple[str, ...], Any] = {}
+        for path, sublayer in sublayers[pattern.kind(layer).group].items():
+            config = sublayer.config
+            if isinstance(sublayer, Attention):
+                entries[*path, ENTRY] = KeysValues(zeros(config), zeros(config))
+            elif isinstance(sublayer, FeedForward) and config.drops_outside_training:
+                shape = (batch, 1, capacity, config.experts_per_token)
+                entries[*path, ROUTER, CACHED_CHOICES] = constrain(jnp.zeros(shape, jnp.int32), "batch")
         layers.append(traverse_util.unflatten_dict(entries))
     return Cache(tuple(layers), jnp.zeros((batch, capacity), jnp.int32), jnp.zeros((), jnp.int32))
 

@@ -88,7 +88,8 @@ class Layers:
     def _bind(self, kind: LayerKind, variables: Variables, rngs: dict[str, jax.Array], mutable: Any) -> Block:
         path = (*self._stack.path, kind.group)
         scope: Any = Scope(unfreeze(variables), rngs, mutable=mutable, path=path, flags=self._scope.flags)
-        return kind.block(self._config, parent=scope, name="block")
+        config = self._config if kind.sparse else self._config.model_copy(update={"num_experts": None})
+        return kind.block(config, parent=scope, name="block")
 
     def _layer_function(self, kind: LayerKind, rngs: dict[str, jax.Array], scan: bool) -> LayerFunction:
         mutable = union_filters(subtract_filters(self._scope.mutable, ["params", CROSS_KV]), KV_CACHE)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from llm_jax.layers.block import Block
 
-LAYERS = "layers"
+LAYERS, SPARSE = "layers", "_sparse"
 
 
 class LayerKind(NamedTuple):
@@ -13,7 +13,9 @@ class LayerKind(NamedTuple):
     window: int | None
     # The key under which all the stack's layers of this block keep their variables, along a leading axis:
     # "layers", or "layers_" and the block's name where a stack has several blocks.
+    # Where only some layers are sparse, theirs ends in "_sparse".
     group: str
+    sparse: bool = False
 
 
 class Pattern(NamedTuple):

@@ -53,6 +53,7 @@ class Stack(nn.Module):
         if positions is None:
             positions = _positions_in_segments(segments, x.shape[1])
         context = Context(self.execution, self.initializers, train, positions, mask, seeds=seeds)
+        context = context.replace(max_length=self.max_length)
         if memory is not None:
             context = context.replace(encoded=memory.encoded, encoded_mask=_encoded_mask(mask, memory.segments, x))
         input_seeds = None if seeds is None else fold_in(seeds, num_layers)

@@ -1,0 +1,128 @@
+"""The experts of one layer. Each is a feed-forward layer as the dense model has it."""
+
+import functools
+from typing import get_args
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.nn.initializers import Initializer
+
+from llm_jax.layers.activations import activate
+from llm_jax.layers.config import LayerConfig
+from llm_jax.layers.context import Context
+from llm_jax.layers.experts.router import Routing
+from llm_jax.layers.parameter import parameter
+from llm_jax.layers.sublayer import Cost, RowShape
+from llm_jax.ops.dropout import dropout
+from llm_jax.ops.experts.dispatch import cutting, dispatch
+from llm_jax.ops.experts.loops import Tokens
+from llm_jax.ops.experts.projection import project
+from llm_jax.ops.recompute import Remat
+from llm_jax.sharding.axes import Axes
+
+EXPERTS = "experts"  # their module's name in the tree
+_AXES: dict[str, Axes] = {
+    "gate/kernel": ("experts", "embed", "mlp"),
+    "gate/bias": ("experts", "mlp"),
+    "up/kernel": ("experts", "embed", "mlp"),
+    "up/bias": ("experts", "mlp"),
+    "down/kernel": ("experts", "mlp", "embed"),
+    "down/bias": ("experts", "features"),
+}
+
+
+def has_experts(path: tuple[str, ...]) -> bool:
+    """Whether the parameter at `path` has an axis of experts, which follows that of the layers."""
+    return len(path) > 2 and path[-3] == EXPERTS and "/".join(path[-2:]) in _AXES
+
+
+class Experts(nn.Module):
+    config: LayerConfig
+
+    @nn.compact
+    def __call__(self, x: jax.Array, routing: Routing, context: Context, seeds: jax.Array | None) -> jax.Array:
+        config, init = self.config, context.initializers
+        weights = {}
+        for name in _inputs(config):
+            weights |= _Projections(config, (x.shape[-1], config.d_ff), init.ffn_input, name=name)(x.dtype)
+        weights |= _Projections(config, (config.d_ff, config.d_model), init.ffn_output, name="down")(x.dtype)
+        if self.is_initializing():  # Only the shape is needed, and the loops are slow to trace.
+            return jnp.zeros((*x.shape[:2], config.d_model), x.dtype)
+        expert = functools.partial(_expert, config, context.execution.float8)
+        return dispatch(expert, weights, _AXES, x, routing.choices, routing.gates, seeds)
+
+
+class _Projections(nn.Module):
+    """What a `Linear` holds, for each expert."""
+
+    config: LayerConfig
+    shape: tuple[int, int]
+    kernel_init: Initializer
+
+    @nn.compact
+    def __call__(self, dtype: jnp.dtype) -> dict[str, jax.Array]:
+        count, kernel, bias = self.config.num_experts, f"{self.name}/kernel", f"{self.name}/bias"
+        assert count
+
+        def draw_each(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+            return jax.vmap(lambda key: self.kernel_init(key, shape[1:]))(jax.random.split(key, count))
+
+        weights = {kernel: parameter(self, "kernel", draw_each, (count, *self.shape), _AXES[kernel]).astype(dtype)}
+        if self.config.bias:
+            weights[bias] = parameter(self, "bias", nn.initializers.zeros, (count, self.shape[1]), _AXES[bias])
+        return weights
+
+
+def _inputs(config: LayerConfig) -> tuple[str, ...]:
+    return ("gate", "up") if config.gated else ("up",)
+
+
+def _expert(config: LayerConfig, float8: bool, weights: dict[str, jax.Array], tile: Tokens) -> jax.Array:
+    """One expert on one tile, with a device's part of d_ff."""
+    dtype, gates = tile.x.dtype, tile.gates[:, None]
+
+    def project_input(name: str) -> jax.Array:
+        projected = project(tile.x, weights[f"{name}/kernel"], float8)
+        return projected + weights[f"{name}/bias"] if config.bias else projected
+
+    # Gated ahead of the last product, so that the gates' gradient does not need that product again.
+    hidden = gates * activate(config.ffn, *map(project_input, _inputs(config)))
+    if tile.seeds is not None:
+        hidden *= _dropout_scales(config, tile.seeds, hidden.shape[1])
+    output = project(hidden.astype(dtype), weights["down/kernel"], float8)
+    if config.bias:
+        parts = config.d_ff // hidden.shape[1]  # Their outputs will be summed.
+        output += gates * weights["down/bias"] / parts
+    return output.astype(dtype)
+
+
+def _dropout_scales(config: LayerConfig, seeds: jax.Array, width: int) -> jax.Array:
+    """A device's part of the mask that the dense layer gives each token's row."""
+    scales = dropout(jnp.ones((len(seeds), config.d_ff)), config.dropout, seeds)
+    if width == config.d_ff:
+        return scales
+    return jax.lax.dynamic_slice_in_dim(scales, width * jax.lax.axis_index(cutting("mlp")), width, axis=1)
+
+
+def sparse_cost(config: LayerConfig, row: RowShape) -> Cost:
+    """Of the router and the experts, if no token is dropped, and without the tiles' padding."""
+    assert config.num_experts
+    inputs = len(_inputs(config))
+    choices = row.length * config.experts_per_token
+    routed = choices * config.d_model
+    down = routed * config.d_ff
+    up = inputs * down
+    router = row.length * config.d_model * config.num_experts
+    hidden_bytes = choices * config.d_ff * row.itemsize
+    activating = (inputs + 1) * hidden_bytes + (2 * inputs + 2) * hidden_bytes
+    sorting = 16 * routed * row.itemsize  # Five arrays go to or from the tiles, and two are zeroed and summed.
+    return Cost(
+        multiply_adds=router + up + down,
+        recomputed={remat: up if remat == "none" else up + router for remat in get_args(Remat)},
+        kept_bytes=dict.fromkeys(get_args(Remat), 0),
+        matrices=inputs + 1,
+        gradient_bytes=routed * row.itemsize,
+        moved_bytes=dict.fromkeys(get_args(Remat), activating + sorting),
+        routed=routed,
+    )
