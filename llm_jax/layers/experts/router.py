@@ -129,4 +129,4 @@ def _noise(seeds: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     _, length, width = shape
     token_seeds = fold_in(seeds[:, None], jnp.arange(length))
     bits = fold_in(token_seeds[..., None], jnp.arange(width))
-    return bits.astype(jnp.float32) / 2**31 - 1
+    return bits.astype(jnp.float32) / 2.0**31 - 1
