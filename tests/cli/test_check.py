@@ -13,7 +13,7 @@ def assert_passed(result, devices):
     found = json.loads(result[1])
     assert result[0] == 0 and found["ok"] and len(found["devices"]) == devices
     assert found["kernels"] and all(0 < kernel["error"] < 1e-4 and kernel["ok"] for kernel in found["kernels"])
-    assert len(found["collectives"]) == (3 if devices > 1 else 0)
+    assert len(found["collectives"]) == (4 if devices > 1 else 0)
     assert [step["name"] for step in found["steps"] if step["tokens_per_second"] > 0] == ["t5", "gpt3", "llama"]
 
 
@@ -33,7 +33,7 @@ def test_a_wrong_kernel_fails_the_check_and_the_rest_is_still_tried(command, mon
     status, out, err = command("check")
     assert status == 1 and "A check failed" in err
     assert "8 × cpu" in out and "! An idle GPU." in out and "FAILED: it differs from plain attention" in out
-    assert out.count(" ok\n") == 4  # three collectives and the step
+    assert out.count(" ok\n") == 5  # four collectives and the step
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from llm_jax.sharding.axes import TABLE, partition_spec
 from llm_jax.sharding.target import platform
@@ -27,10 +28,12 @@ def check_collectives() -> Iterator[dict[str, Any]]:
     def own(rows: int) -> jax.Array:
         return jnp.full((rows, width), jax.lax.axis_index(axes) + 1, jnp.int32)
 
+    numbers = np.arange(1, count + 1)[:, None]
     trials: dict[str, Callable[[], jax.Array]] = {
         "all-reduce": lambda: jax.lax.psum(own(count), axes) == total,
-        "all-gather": lambda: jax.lax.all_gather(own(1), axes, tiled=True) == jnp.arange(1, count + 1)[:, None],
+        "all-gather": lambda: jax.lax.all_gather(own(1), axes, tiled=True) == numbers,
         "reduce-scatter": lambda: jax.lax.psum_scatter(own(count), axes, tiled=True) == total,
+        "all-to-all": lambda: jax.lax.all_to_all(own(count), axes, 0, 0, tiled=True) == numbers,
     }
     for name, trial in trials.items():
         run = _on_every_device(trial)

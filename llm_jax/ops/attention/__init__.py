@@ -11,14 +11,14 @@ from types import ModuleType
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 
 from llm_jax.errors import UserError
 from llm_jax.ops.attention import blocked, cudnn, plain, sequence
 from llm_jax.ops.attention.mask import Mask
+from llm_jax.ops.attention.per_device import on_each_device
 from llm_jax.ops.attention.problem import Problem
 from llm_jax.ops.tuning import is_tuned
-from llm_jax.sharding.axes import partition_spec, shards
+from llm_jax.sharding.axes import shards
 from llm_jax.sharding.target import platform
 
 Kernel = Literal["auto", "plain", "blocked", "cudnn", "splash", "pallas"]
@@ -95,12 +95,7 @@ def attend(
         return sequence.on_whole_rows(on_shard, query, key, value, mask, bias)
     if attention is plain.attention or jax.sharding.get_abstract_mesh().empty:
         return on_shard(query, key, value, mask, bias)
-    # Rows and heads are independent, so each device runs the kernel on its own and nothing crosses the mesh.
-    batch = None if len(query) % shards("batch") else "batch"
-    arrays = partition_spec([batch, "heads"])
-    masks = jax.tree.map(lambda leaf: partition_spec([batch] if jnp.ndim(leaf) else []), mask)
-    specs = (arrays, arrays, arrays, masks, partition_spec(["heads"]))
-    return jax.shard_map(on_shard, in_specs=specs, out_specs=arrays, check_vma=False)(query, key, value, mask, bias)
+    return on_each_device(on_shard, query, key, value, mask, bias)
 
 
 def is_kernel_result(primitive: Any, *_: Any, **__: Any) -> bool:

@@ -6,7 +6,6 @@ all-to-all trades the results back.
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -14,11 +13,10 @@ import jax.numpy as jnp
 
 from llm_jax.ops.attention.mask import Mask
 from llm_jax.ops.attention.padding import pad_axis
-from llm_jax.sharding.axes import partition_spec, shards
+from llm_jax.ops.attention.per_device import ShardKernel, on_each_device
+from llm_jax.sharding.axes import shards
 
 _AXIS = "sequence"
-
-ShardKernel = Callable[[jax.Array, jax.Array, jax.Array, Mask, jax.Array | None], jax.Array]
 
 
 class Deal(NamedTuple):
@@ -48,6 +46,21 @@ def deal(rows: int, heads: int, kv_heads: int, devices: int) -> Deal:
     return min(deals, key=lambda each: (each.rows * each.heads, each.rows * each.kv_heads))
 
 
+def uneven_deal(batch_size: int, num_heads: int) -> str:
+    """What it costs if the current mesh has to fill up a microbatch's heads with zeros, or "" if it need not."""
+    devices = shards("length")
+    rows, heads = batch_size // shards("batch"), num_heads // shards("heads")
+    if rows * heads % devices == 0:
+        return ""
+    dealt = deal(rows, heads, heads, devices)
+    slowdown = devices * dealt.rows * dealt.heads / (rows * heads)
+    return (
+        f"mesh.sequence = {devices} does not divide a device's rows x heads = {rows} x {heads}, so attention does "
+        f"{slowdown:.3g} times the work. Set mesh.sequence={math.gcd(devices, rows * heads)}, or give each device a "
+        f"multiple of {devices // math.gcd(devices, heads)} rows in a microbatch."
+    )
+
+
 def on_whole_rows(
     kernel: ShardKernel, query: jax.Array, key: jax.Array, value: jax.Array, mask: Mask, bias: jax.Array | None
 ) -> jax.Array:
@@ -68,13 +81,8 @@ def on_whole_rows(
         context = kernel(query, key, value, mask, bias)
         return _to_pieces(_in_equal_pieces(context, devices), dealt)[:rows, :heads]
 
-    batch = None if len(query) % shards("batch") else "batch"
-    pieces = partition_spec([batch, "heads", "length"])
-    masks = jax.tree.map(lambda leaf: partition_spec([batch] if jnp.ndim(leaf) else []), mask)
-    specs = (pieces, pieces, pieces, masks, partition_spec(["heads"]))
-    arrays = [_in_equal_pieces(array, devices) for array in (query, key, value)]
-    context = jax.shard_map(on_device, in_specs=specs, out_specs=pieces, check_vma=False)(*arrays, mask, bias)
-    return context[:, :, :queries]
+    query, key, value = (_in_equal_pieces(array, devices) for array in (query, key, value))
+    return on_each_device(on_device, query, key, value, mask, bias)[:, :, :queries]
 
 
 def _in_equal_pieces(array: jax.Array, devices: int) -> jax.Array:
