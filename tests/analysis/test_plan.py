@@ -103,7 +103,7 @@ def test_kept_activations_are_those_that_autodiff_keeps(name, remat):
     recipe = recipe.replace(precision="bfloat16", scan_layers=True)
     kept = [x for x in jax.tree.leaves(jax.eval_shape(residuals, params, batch)) if x.shape[:2] == (layers, rows)]
     share = Share(Workload.of(recipe, machine_under(mesh_of()).chip), Choice(1, 1, 1, remat, 1))
-    estimate = sum(share.stack_bytes(stack, remat) for stack in share.work.stacks)
+    estimate = sum(share.stack_bytes(stack, remat) for stack in share.stacks)
     assert estimate == pytest.approx(sum(x.size * x.dtype.itemsize for x in kept), rel=0.03)
 
 

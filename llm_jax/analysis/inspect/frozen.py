@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from llm_jax.analysis.inspect.leaves import Leaf, rank
 from llm_jax.models.freezing.partition import Places
-from llm_jax.training.estimates.stacks import EMBEDDING, OUTPUT
+from llm_jax.training.estimates.frozen import EMBEDDING, OUTPUT
 from llm_jax.training.recipes.recipe import Recipe
 
 

@@ -22,7 +22,7 @@ from llm_jax.settings.overrides import parse_overrides
 from llm_jax.sharding.chips import MOST_DEVICES, Machine, find_machine
 from llm_jax.sharding.mesh import MeshConfig
 from llm_jax.storage import StorageError
-from llm_jax.training.estimates.stacks import training_flops
+from llm_jax.training.estimates.frozen import training_flops
 from llm_jax.training.estimates.workload import as_on
 from llm_jax.training.recipes.recipe import Recipe
 from llm_jax.training.state import FROZEN, State, annotated_state

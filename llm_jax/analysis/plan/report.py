@@ -13,8 +13,8 @@ from llm_jax.analysis.plan.verdict import Verdict
 from llm_jax.sharding.chips import Machine
 from llm_jax.sharding.mesh import ALL_NAMES, MeshConfig
 from llm_jax.terminal import printable
+from llm_jax.training.estimates.frozen import training_flops
 from llm_jax.training.estimates.peak_memory import usable_bytes
-from llm_jax.training.estimates.stacks import training_flops
 from llm_jax.training.recipes.recipe import Recipe
 
 SHOWN = 8  # layouts, in the terminal

@@ -146,7 +146,7 @@ def _remedy(work: Workload, machine: Machine, held: dict[str, Any]) -> str:
     room, remedies = usable_bytes(machine.chip), []
     if held and _any_fits(work, machine, {}):
         remedies.append("Leave those keys to the planner, and it fits.")
-    state = sum(each.elements * each.itemsize for each in work.inventory.held)
+    state = sum(each.elements * each.itemsize for each in work.inventories[False].held)
     for other in machines(machine.chip) if machine.chip.platform != "cpu" else ():
         if state <= room * other.devices and _any_fits(work, other, held):
             remedies.append(f"The smallest machine that fits is {other.name}.")

@@ -30,26 +30,24 @@ class Inventory(NamedTuple):
 
     held: tuple[Leaves, ...]
     trained: tuple[Leaves, ...]
-    # A stack of layers that are not all trained is put together in each step, and takes a gradient as a whole.
+    # For a scan, a parameter that is trained in only some layers is put together, and takes a gradient as a whole.
     differentiated: tuple[Leaves, ...]
     copied: tuple[Leaves, ...]  # before their use: into the compute type, or to be put together
     gathered_by_columns: tuple[Leaves, ...]  # of the frozen ones that are not copied
 
     @classmethod
-    def of(cls, recipe: Recipe, itemsize: int) -> Self:
+    def of(cls, recipe: Recipe, itemsize: int, scanned: bool) -> Self:
         """On the current mesh's chips, which compute in a type of `itemsize`."""
         state, partition = traverse_util.flatten_dict(annotated_state(recipe)), recipe.partition
         weights = {path: leaf for path, leaf in state.items() if path[0] != OPTIMIZER}
-        copied = {
-            path: leaf
-            for path, leaf in weights.items()
-            if leaf.value.dtype.itemsize != itemsize or partition.trained.get(path[1:]) is not None
-        }
+        trained = {path: leaf for path, leaf in weights.items() if path[0] != FROZEN}
+        joined = {path: leaf for path, leaf in weights.items() if scanned and partition.trained.get(path[1:])}
+        copied = {path: leaf for path, leaf in weights.items() if leaf.value.dtype.itemsize != itemsize} | joined
         frozen = {path: leaf for path, leaf in weights.items() if path[0] == FROZEN and path not in copied}
         return cls(
             held=_count(state),
-            trained=_count({path: leaf for path, leaf in weights.items() if path[0] != FROZEN}),
-            differentiated=_count({path: leaf for path, leaf in weights.items() if path[1:] in partition.trained}),
+            trained=_count(trained),
+            differentiated=_count(trained | joined),
             copied=_count(copied),
             gathered_by_columns=_count({path: leaf for path, leaf in frozen.items() if leaf.names[-1:] == ("embed",)}),
         )

@@ -1,5 +1,6 @@
 """The kernels that are neither products nor attention, which take as long as they read and write."""
 
+from llm_jax.training.estimates.cut_rows import traded_bytes
 from llm_jax.training.estimates.holdings import REST
 from llm_jax.training.estimates.stacks import StackCost
 from llm_jax.training.estimates.workload import Share
@@ -11,7 +12,7 @@ _FORWARD_SHARE = 1 / 3  # of what both passes move
 
 
 def kernel_count(share: Share) -> int:
-    sublayers = sum(stack.sublayers for stack in share.work.stacks)
+    sublayers = sum(stack.sublayers for stack in share.stacks)
     for_each = _KERNELS_IN_A_SUBLAYER * (3 if share.scanned else 1)
     return share.choice.microbatches * sublayers * for_each
 
@@ -24,22 +25,22 @@ def moved_bytes(share: Share) -> float:
 def _elsewhere(share: Share) -> float:
     """Each pass reads the matrices, and writes and reads the activations that it makes, or their gradients."""
     choice, itemsize = share.choice, share.work.itemsize
-    activations = sum(_passes(share, stack) for stack in share.work.stacks)
+    activations = sum(_passes(share, stack) for stack in share.stacks)
     matrices = (share.gathered_matrices + share.table * share.loss_chunks) * itemsize
-    logits = 4 * share.tokens(share.work.stacks[-1]) * share.vocab
+    logits = 4 * share.tokens(share.stacks[-1]) * share.vocab
     summed_gradients = 2 * share.trained_bytes if choice.microbatches > 1 else 0
     microbatch = 2 * activations + 3 * matrices + 4 * logits + summed_gradients
     return choice.microbatches * microbatch + 3 * share.trained_bytes + 2 * share.optimizer_bytes
 
 
-def _passes(share: Share, stack: StackCost) -> int:
+def _passes(share: Share, stack: StackCost) -> float:
     """The activations that all the passes make."""
-    return (2 if stack.has_backward else 1) * share.stack_bytes(stack, "none") + share.remade_bytes(stack)
+    return (1 + stack.backward) * share.stack_bytes(stack, "none") + share.remade_bytes(stack)
 
 
 def _on_a_gpu(share: Share) -> float:
     """As XLA fuses the step. A product's own reading hides behind its arithmetic."""
-    in_stacks = sum(_in_stack(share, stack) for stack in share.work.stacks)
+    in_stacks = sum(_in_stack(share, stack) for stack in share.stacks)
     microbatch = in_stacks + _for_weights(share) + _in_loss(share)
     return share.choice.microbatches * microbatch + _in_optimizer(share)
 
@@ -60,11 +61,11 @@ def _in_stack(share: Share, stack: StackCost) -> float:
     )
     if share.work.recipe.precision == "float8":  # Each operand is read for its scale, cast, and transposed.
         moved += 4 * share.stack_bytes(stack, "none")
-    if not stack.has_backward:
-        return _FORWARD_SHARE * moved + 4 * stream
+    moved *= _FORWARD_SHARE + stack.backward * (1 - _FORWARD_SHARE)
     if share.scanned:  # What is kept is filled with zeros, copied in, and copied out.
-        moved += 5 * share.stack_bytes(stack, choice.remat)
-    return moved + 3 * 4 * stream  # its embeddings
+        moved += 5 * share.kept_bytes(stack)
+    moved += 2 * traded_bytes(share, stack)  # Heads are sorted by device on one side of an all-to-all.
+    return moved + (3 if stack.backward else 1) * 4 * stream  # its embeddings
 
 
 def _for_weights(share: Share) -> float:
@@ -84,7 +85,7 @@ def _for_weights(share: Share) -> float:
 def _in_loss(share: Share) -> float:
     logit_size = 2 if share.work.bfloat16_logits else 4
     passes = 3 if share.work.bfloat16_logits and share.choice.tensor == 1 else 4
-    logits = passes * logit_size * share.tokens(share.work.stacks[-1]) * share.vocab
+    logits = passes * logit_size * share.tokens(share.stacks[-1]) * share.vocab
     if not share.work.output.trained:
         return logits
     summing = share.loss_chunks * 10 * share.table / share.weight_shards if share.weight_shards > 1 else 0

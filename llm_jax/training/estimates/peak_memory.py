@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from llm_jax.sharding.chips import Chip
+from llm_jax.training.estimates.cut_rows import surplus_bytes
 from llm_jax.training.estimates.holdings import REST
 from llm_jax.training.estimates.stacks import StackCost
 from llm_jax.training.estimates.workload import Share
@@ -43,7 +44,7 @@ def peak_memory(share: Share) -> dict[str, int]:
 
 def _made_early(share: Share) -> int:
     """To hide the collectives of unrolled layers, XLA may do remat's work long before it is needed. At most this."""
-    return int(_EARLY_SHARE * sum(map(share.remade_bytes, share.work.stacks)))
+    return int(_EARLY_SHARE * sum(map(share.remade_bytes, share.stacks)))
 
 
 def _copied_bytes(share: Share) -> int:
@@ -57,7 +58,7 @@ def _embedding_copy(share: Share) -> int:
 
 def _stages(share: Share) -> Iterator[dict[str, int]]:
     """The loss, the backward pass of each stack, and the embedding's gradient."""
-    work, choice, stacks = share.work, share.choice, list(share.work.stacks)
+    work, choice, stacks = share.work, share.choice, list(share.stacks)
     alone = choice.microbatches == 1
     is_embedding_apart = work.embedding.trained and not share.config.tie_embeddings
     gradients = 4 * share.trained.stored(REST) // (2 if is_embedding_apart else 1)  # the output table's
@@ -65,8 +66,10 @@ def _stages(share: Share) -> Iterator[dict[str, int]]:
     def stage(working: int) -> dict[str, int]:
         copies = _copied_bytes(share) if alone and stacks else 0
         if choice.remat == "none" and share.weight_shards > 1:  # It keeps the gathered matrices too.
-            copies += share.state.gathered(*(stack.name for stack in stacks if stack.has_backward)) * work.itemsize
+            copies += sum(round(stack.backward * share.state.gathered(stack.name)) for stack in stacks) * work.itemsize
         kept = sum(map(share.kept_bytes, stacks))
+        if choice.remat == "none":
+            kept += sum(round(stack.backward * surplus_bytes(share, stack)) for stack in stacks)
         return {"gradients": gradients, "weight_copies": copies, "activations": kept, "working": working}
 
     yield stage(_loss_bytes(share) + (share.output_copy if alone else 0))
@@ -75,12 +78,12 @@ def _stages(share: Share) -> Iterator[dict[str, int]]:
         yield stage(_backward_bytes(share, stacks[-1]))
         stacks.pop()
     if work.embedding.trained:
-        yield stage(4 * (share.table + share.tokens(work.stacks[0]) * share.config.d_model))
+        yield stage(4 * (share.table + share.tokens(share.stacks[0]) * share.config.d_model))
 
 
 def _loss_bytes(share: Share) -> int:
     """A chunk's logits and its part of the table's gradient; the hidden states, in float32 too, and their gradient."""
-    itemsize, tokens = share.work.itemsize, share.tokens(share.work.stacks[-1])
+    itemsize, tokens = share.work.itemsize, share.tokens(share.stacks[-1])
     logits = tokens * share.vocab // share.loss_chunks
     part = share.table * itemsize if share.weight_shards > 1 and share.work.output.trained else 0
     return 4 * logits + part + tokens * share.config.d_model * (4 + 2 * itemsize)

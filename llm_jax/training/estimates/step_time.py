@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from llm_jax.sharding.chips import Chip, Machine
 from llm_jax.sharding.target import ADA
+from llm_jax.training.estimates.cut_rows import attended_rows
 from llm_jax.training.estimates.other_kernels import kernel_count, moved_bytes
 from llm_jax.training.estimates.traffic import Traffic, traffic
 from llm_jax.training.estimates.workload import Share
@@ -51,27 +52,25 @@ def step_seconds(share: Share, machine: Machine) -> dict[str, float]:
 
 def _flops(share: Share, chip: Chip) -> tuple[float, float]:
     """In products and in attention, with what remat computes again. Those in float8 count half."""
-    choice, stacks = share.choice, share.work.stacks
-    in_layers = in_attention = 0
+    choice, stacks = share.choice, share.stacks
+    in_layers = in_attention = 0.0
     for stack in stacks:
-        in_layers += stack.multiply_adds
-        passes = 1
-        if stack.has_backward:
-            in_layers += stack.total(lambda cost: cost.recomputed[choice.remat])
-            passes = 4 if choice.remat == "full" else 3
+        in_layers += stack.multiply_adds + stack.backward * stack.total(lambda cost: cost.recomputed[choice.remat])
+        passes = 1 + stack.backward * (3 if choice.remat == "full" else 2)
         in_attention += passes * stack.total(lambda cost: cost.in_attention)
     has_float8 = share.work.recipe.precision == "float8" and chip.cuda_capability >= ADA
     in_products = (in_layers - in_attention) / (2 if has_float8 else 1)
     in_output = (3 if share.work.output.trained else 2) * stacks[-1].length * share.table
-    for_each = 2 * choice.microbatches * share.rows / choice.sequence
-    return for_each * (in_products / choice.tensor + in_output), for_each * in_attention / choice.tensor
+    for_each = 2 * choice.microbatches
+    rows = share.rows / choice.sequence
+    return for_each * rows * (in_products / choice.tensor + in_output), for_each * attended_rows(share) * in_attention
 
 
 def _adapter_bytes(share: Share) -> float:
     """An adapter's products are so thin that they take as long as they read and write."""
     choice = share.choice
     passes = 3 if choice.remat == "none" else 4
-    values = sum(share.tokens(stack) * stack.adapted_widths for stack in share.work.stacks)
+    values = sum(share.tokens(stack) * stack.adapted_widths for stack in share.stacks)
     return choice.microbatches * passes * values * share.work.itemsize / choice.tensor
 
 

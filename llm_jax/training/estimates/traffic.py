@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from llm_jax.sharding.axes import mesh_axes
+from llm_jax.training.estimates.cut_rows import traded_bytes
 from llm_jax.training.estimates.workload import Share
 
 
@@ -41,7 +42,7 @@ def _for_weights(share: Share, axis: str) -> Traffic:
 
 
 def _matrix_count(share: Share) -> int:
-    return sum(stack.total(lambda cost: cost.matrices) for stack in share.work.stacks)
+    return sum(stack.total(lambda cost: cost.matrices) for stack in share.stacks)
 
 
 def _table_gradient_bytes(share: Share) -> int:
@@ -68,15 +69,16 @@ def _gathering_weights(share: Share, axis: str, inner: int) -> Traffic:
         tables = share.table * (embedding + (0 if share.config.tie_embeddings else itemsize))
     tables += _table_gradient_bytes(share)
     is_remade = choice.remat != "none"
-    gathered_again = [stack.name for stack in work.stacks if is_remade and stack.has_backward]
-    matrices = share.state.gathered_along(axis, *share.stack_names, *gathered_again)
+    matrices = sum(
+        (1 + is_remade * stack.backward) * share.state.gathered_along(axis, stack.name) for stack in share.stacks
+    )
     gradients = share.differentiated.gathered_along(axis, *share.stack_names)
     return Traffic((matrices + gradients) * itemsize + tables / inner, (3 if is_remade else 2) * _matrix_count(share))
 
 
 def _along_tensor(share: Share) -> Traffic:
     """The residual stream is gathered before each sublayer and scattered after it, in both passes and by remat."""
-    itemsize, stacks = share.work.itemsize, share.work.stacks
+    itemsize, stacks = share.work.itemsize, share.stacks
     is_remade = share.choice.remat != "none"
     crossings = 6 if is_remade else 5
     for_a_sublayer, for_a_stack = float(crossings * itemsize), 0
@@ -86,9 +88,15 @@ def _along_tensor(share: Share) -> Traffic:
     forward_only = (4 if share.work.platform == "gpu" else itemsize) + itemsize
     values = 0.0
     for stack in stacks:
-        for_each = for_a_sublayer if stack.has_backward else forward_only
+        for_each = forward_only + stack.backward * (for_a_sublayer - forward_only)
         values += share.tokens(stack) * (stack.sublayers * for_each + for_a_stack)
     return Traffic(values * share.config.d_model, crossings * sum(stack.sublayers for stack in stacks))
 
 
-_FOR_TOKENS = {"tensor": _along_tensor}
+def _along_sequence(share: Share) -> Traffic:
+    passes = 2 if share.choice.remat == "none" else 3
+    all_to_alls = 4 * passes * sum(stack.attentions for stack in share.stacks)
+    return Traffic(0, all_to_alls, sum(traded_bytes(share, stack) for stack in share.stacks))
+
+
+_FOR_TOKENS = {"tensor": _along_tensor, "sequence": _along_sequence}

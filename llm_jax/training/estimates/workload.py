@@ -16,8 +16,9 @@ from llm_jax.ops.recompute import Remat
 from llm_jax.sharding.axes import shards
 from llm_jax.sharding.chips import Chip, chip_of
 from llm_jax.sharding.mesh import ALL_NAMES, NAMES, MeshConfig
+from llm_jax.training.estimates.frozen import EMBEDDING, as_trained, trains_output
 from llm_jax.training.estimates.holdings import OPTIMIZER, REST, Holding, Inventory, Leaves, holding
-from llm_jax.training.estimates.stacks import EMBEDDING, StackCost, stack_costs, trains_output
+from llm_jax.training.estimates.stacks import StackCost, stack_costs
 from llm_jax.training.execution import best_kernels, compute_type, frozen_type, scans_layers
 from llm_jax.training.recipes.recipe import Recipe
 
@@ -64,8 +65,9 @@ class Workload:
     itemsize: int  # of the compute type
     bfloat16_logits: bool
     kernels: Mapping[str, Kernel]  # by kind of attention
-    stacks: tuple[StackCost, ...]  # the decoder last
-    inventory: Inventory
+    # Both by whether the layers are scanned, which matters where only some are trained.
+    stacks: Mapping[bool, tuple[StackCost, ...]]  # the decoder last
+    inventories: Mapping[bool, Inventory]
     embedding: Table
     output: Table
 
@@ -74,7 +76,9 @@ class Workload:
         with as_on(chip):
             kernels, dtype = kernels or best_kernels(recipe), compute_type(recipe)
             bfloat16_logits = has_bfloat16_logits(dtype)
-            inventory, frozen_itemsize = Inventory.of(recipe, dtype.itemsize), frozen_type(recipe).itemsize
+            inventories = {scanned: Inventory.of(recipe, dtype.itemsize, scanned) for scanned in (False, True)}
+            frozen_itemsize = frozen_type(recipe).itemsize
+        stacks = stack_costs(recipe, dtype.itemsize, kernels, chip.platform)
 
         def table(trained: bool) -> Table:
             return Table(trained, 4 if trained else frozen_itemsize)
@@ -87,8 +91,8 @@ class Workload:
             itemsize=dtype.itemsize,
             bfloat16_logits=bfloat16_logits,
             kernels=kernels,
-            stacks=stack_costs(recipe, dtype.itemsize, kernels, chip.platform),
-            inventory=inventory,
+            stacks={scanned: as_trained(stacks, recipe, dtype.itemsize, scanned) for scanned in (False, True)},
+            inventories=inventories,
             embedding=table(EMBEDDING in recipe.partition.trained),
             output=table(trains_output(recipe)),
         )
@@ -106,14 +110,15 @@ class Share:
     def __init__(self, work: Workload, choice: Choice) -> None:
         self.work, self.choice, self.config = work, choice, work.recipe.model
         self.shape = choice.shape
-        self.state, self.trained = self.holding(work.inventory.held), self.holding(work.inventory.trained)
-        self.differentiated = self.holding(work.inventory.differentiated)
-        self.stack_names = tuple(stack.name for stack in work.stacks)
+        self.scanned = scans_layers(work.recipe, choice.remat, work.platform)
+        self.stacks, self.inventory = work.stacks[self.scanned], work.inventories[self.scanned]
+        self.state, self.trained = self.holding(self.inventory.held), self.holding(self.inventory.trained)
+        self.differentiated = self.holding(self.inventory.differentiated)
+        self.stack_names = tuple(stack.name for stack in self.stacks)
         self.rows = math.ceil(work.recipe.batch_size / (choice.microbatches * shards("batch", self.shape)))
         self.weight_shards = shards("embed", self.shape)  # the devices from which a matrix is gathered
         self.vocab = self.config.padded_vocab_size // choice.tensor
         self.table = self.vocab * self.config.d_model  # once it is gathered
-        self.scanned = scans_layers(work.recipe, choice.remat, work.platform)
 
     def holding(self, leaves: tuple[Leaves, ...]) -> Holding:
         return holding(leaves, tuple(self.shape.items()))
@@ -131,7 +136,7 @@ class Share:
 
     @functools.cached_property
     def copied_matrices(self) -> int:
-        inventory = self.work.inventory
+        inventory = self.inventory
         copied = self.holding(inventory.copied).stored(*self.stack_names)
         if self.work.platform == "gpu" and self.scanned and self.weight_shards > 1:
             # A gather wants its side outermost, and XLA transposes whole stacks ahead of the loop to have it so.
@@ -167,7 +172,7 @@ class Share:
     @functools.cached_property
     def loss_chunks(self) -> int:
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # These sizes are a device's already.
-            length = math.ceil(self.work.stacks[-1].length / self.choice.sequence)
+            length = math.ceil(self.stacks[-1].length / self.choice.sequence)
             return chunk_count(self.rows, length, self.vocab, self.work.bfloat16_logits)
 
     def layer_bytes(self, stack: StackCost, layer: Sequence[Cost], remat: Remat) -> int:
@@ -184,11 +189,11 @@ class Share:
         return sum(count * self.layer_bytes(stack, layer, remat) for layer, count in stack.kinds)
 
     def kept_bytes(self, stack: StackCost) -> int:
-        return self.stack_bytes(stack, self.choice.remat) if stack.has_backward else 0
+        return round(stack.backward * self.stack_bytes(stack, self.choice.remat))
 
     def remade_bytes(self, stack: StackCost) -> int:
         """The activations that remat makes again."""
-        return self.stack_bytes(stack, "none") - self.kept_bytes(stack) if stack.has_backward else 0
+        return round(stack.backward * self.stack_bytes(stack, "none")) - self.kept_bytes(stack)
 
 
 def shares_on(work: Workload, mesh: MeshConfig, held: Mapping[str, Any]) -> Iterator[Share]:
