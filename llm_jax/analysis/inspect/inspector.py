@@ -8,7 +8,7 @@ import jax
 
 from llm_jax import units
 from llm_jax.analysis.inspect.frozen import in_one_tree, trained_parameters
-from llm_jax.analysis.inspect.leaves import Leaf, live_leaves, numbered, planned_leaves
+from llm_jax.analysis.inspect.leaves import Leaf, live_leaves, named_leaves, numbered, planned_leaves
 from llm_jax.analysis.inspect.report import Inspection
 from llm_jax.analysis.plan.verdict import verdict
 from llm_jax.analysis.subject import Subject, find_subject
@@ -16,6 +16,7 @@ from llm_jax.errors import UserError
 from llm_jax.inference.language_model import LanguageModel
 from llm_jax.models import costs
 from llm_jax.models.build import annotated_params, parameter_count, sharded_dimensions
+from llm_jax.models.config import ModelConfig
 from llm_jax.ops.attention.mask import attention_pairs
 from llm_jax.runs.run import Run
 from llm_jax.settings.overrides import parse_overrides
@@ -67,6 +68,7 @@ def inspect(source: Any, *overrides: str, hardware: str | Path | None = None) ->
         notes=tuple(notes),
         verdict=verdict(recipe.replace(mesh=MeshConfig(**mesh)), machine) if machine else None,
         trained_parameters=trained_parameters(recipe) if recipe.freezes else None,
+        active_parameters=_active_parameters(recipe.model),
     )
 
 
@@ -87,7 +89,17 @@ def _inspect_live(source: Any) -> Inspection:
     config = source.config if isinstance(source, LanguageModel) else None
     leaves, ids = live_leaves(source.current_params() if config else source, config and annotated_params(config))
     parameters = parameter_count(config) if config else sum(math.prod(leaf.shape) for leaf in leaves)
-    return Inspection("live arrays", max((leaf.mesh for leaf in leaves), key=len), ids, parameters, leaves)
+    mesh, active = max((leaf.mesh for leaf in leaves), key=len), config and _active_parameters(config)
+    return Inspection("live arrays", mesh, ids, parameters, leaves, active_parameters=active)
+
+
+def _active_parameters(config: ModelConfig) -> int | None:
+    """Without the experts that a token does not go to. None for a dense model."""
+    if not config.num_experts:
+        return None
+    leaves = named_leaves(annotated_params(config)).values()
+    in_an_expert = sum(leaf.value.size for leaf in leaves if "experts" in leaf.names) // config.num_experts
+    return parameter_count(config) - (config.num_experts - config.experts_per_token) * in_an_expert
 
 
 def _saved_layout(subject: Subject, notes: list[str]) -> dict[str, Any]:
@@ -134,7 +146,8 @@ def _resolve(wanted: MeshConfig, recipe: Recipe, machine: Machine | None, notes:
 
 def _costs(recipe: Recipe, knows_steps: bool) -> dict[str, float]:
     """A token is one of a row's `length`: for an encoder-decoder, one of its inputs, as T5 counts them."""
-    config, parameters = recipe.model, parameter_count(recipe.model)
+    config = recipe.model
+    parameters = _active_parameters(config) or parameter_count(config)
     tokens = recipe.steps * recipe.batch_size * recipe.length if knows_steps else costs.CHINCHILLA_TOKENS * parameters
     flops = 6 * parameters * tokens
     optimal_parameters, optimal_tokens = costs.compute_optimal(flops)
@@ -161,13 +174,15 @@ def _describe_costs(recipe: Recipe, figures: dict[str, float]) -> tuple[tuple[st
     )
     row = f"an input token, at lengths {input_length:,} and {length:,}" if input_length else f"at length {length:,}"
     six_nd = f"{figures['flops_6nd']:.3g} FLOPs = {units.figure(figures['petaflop_days'])} PF-days"
+    if config.num_experts:
+        six_nd += " for the active parameters"
     reasons = ["a token meets only one stack"] if input_length else []
     if recipe.freezes:
         reasons.append("frozen weights take no gradient")
     if reasons:
         six_nd += f"; {per_token * tokens:.3g} by the count above, as {' and '.join(reasons)}"
     optimum = f"{units.number(figures['chinchilla_parameters'])} on {units.number(figures['chinchilla_tokens'])} tokens"
-    ratio = f"{units.figure(figures['tokens_per_parameter'])} a parameter"
+    ratio = f"{units.figure(figures['tokens_per_parameter'])} {'an active' if config.num_experts else 'a'} parameter"
     ratio += f"; Chinchilla's optimum is {costs.CHINCHILLA_TOKENS}"
     if round(figures["tokens_per_parameter"]) != costs.CHINCHILLA_TOKENS:
         ratio += f" (for this 6ND, {optimum})"

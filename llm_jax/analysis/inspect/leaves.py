@@ -16,9 +16,9 @@ from llm_jax.sharding.axes import is_annotated, partition_spec
 LARGE_BYTES = 32 * 2**20  # a leaf from this size on is flagged if every device holds all of it
 # The order in which a token meets the parts. JAX keeps a dict's keys in alphabetical order.
 _ORDER = (
-    *("embedding", "encoder", "decoder", "positions", "relative_bias", "layers", "final_norm", "attention_norm"),
-    *("attention", "cross_attention_norm", "cross_attention", "feed_forward_norm", "feed_forward"),
-    *("query", "key", "value", "output", "gate", "up", "down", "kernel", "scale"),
+    *("embedding", "encoder", "decoder", "positions", "relative_bias", "layers", "layers_sparse", "final_norm"),
+    *("attention_norm", "attention", "cross_attention_norm", "cross_attention", "feed_forward_norm", "feed_forward"),
+    *("router", "experts", "query", "key", "value", "output", "gate", "up", "down", "kernel", "scale"),
 )
 _PARTS = {
     "embedding": ("embedding", "positions"),

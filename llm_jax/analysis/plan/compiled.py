@@ -11,10 +11,12 @@ from typing import Self
 import jax
 
 from llm_jax.analysis.plan.collectives import Collective, read_collectives, sent_bytes
+from llm_jax.analysis.plan.expert_loops import at_an_even_load
 from llm_jax.errors import RunError
 from llm_jax.settings.imports import import_modules
 from llm_jax.sharding.chips import Machine, find_machine
 from llm_jax.training.compilation import peak_bytes
+from llm_jax.training.estimates.workload import Choice, Share, Workload
 from llm_jax.training.recipes.recipe import Recipe
 
 
@@ -26,11 +28,11 @@ class Compiled:
     collectives: list[Collective]
     splash: bool  # whether the step calls the Pallas kernel
     involuntary_rematerializations: int  # times that the partitioner gave up and replicated an array
-    traffic: Mapping[str, int]  # bytes sent in a step, by mesh axis
+    traffic: Mapping[str, int]  # bytes sent in a step, by mesh axis. Experts are taken to have an even load.
     hlo: str = dataclasses.field(repr=False)
 
     @classmethod
-    def read(cls, output: str, recipe: Recipe, involuntary_rematerializations: int) -> Self:
+    def read(cls, output: str, recipe: Recipe, hardware: str, involuntary_rematerializations: int) -> Self:
         """From the output of a child that ends with its `answer`."""
         figures, mesh = json.loads(output.splitlines()[-1]), recipe.mesh.shape
         hlo = figures["hlo"]
@@ -39,9 +41,15 @@ class Compiled:
             collectives=read_collectives(hlo, mesh),
             splash="splash_mha" in hlo,
             involuntary_rematerializations=involuntary_rematerializations,
-            traffic=sent_bytes(hlo, mesh),
+            traffic=sent_bytes(with_trip_counts(hlo, recipe, hardware), mesh),
             hlo=hlo,
         )
+
+
+def with_trip_counts(hlo: str, recipe: Recipe, hardware: str) -> str:
+    """`hlo` is the step of `recipe`, which leaves nothing to `auto`."""
+    choice = Choice.on(recipe.mesh, recipe.remat, recipe.microbatches)
+    return at_an_even_load(hlo, Share(Workload.of(recipe, find_machine(hardware).chip), choice))
 
 
 def write_request(recipe: Recipe, hardware: str) -> str:

@@ -34,7 +34,7 @@ def compile_step(recipe: Recipe, hardware: str) -> Compiled:
     child = subprocess.run(command, input=request, env=environment, capture_output=True, text=True)
     if child.returncode:
         raise failure("GPU", child)
-    return Compiled.read(child.stdout, recipe, child.stderr.count("Involuntary full rematerialization"))
+    return Compiled.read(child.stdout, recipe, hardware, child.stderr.count("Involuntary full rematerialization"))
 
 
 if __name__ == "__main__":

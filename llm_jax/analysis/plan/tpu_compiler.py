@@ -40,7 +40,7 @@ def require_compiler() -> None:
 
 def compile_step(recipe: Recipe, hardware: str) -> Compiled:
     output, rematerializations = run_with_libtpu(["-m", __name__], write_request(recipe, hardware))
-    return Compiled.read(output, recipe, rematerializations)
+    return Compiled.read(output, recipe, hardware, rematerializations)
 
 
 def run_with_libtpu(arguments: list[str], given: str = "") -> tuple[str, int]:

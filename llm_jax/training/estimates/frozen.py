@@ -95,7 +95,7 @@ def _matrices(sublayer: Path, partition: Partition, backward: float, scanned: bo
 
 def _with_its_matrices(stack: StackCost, partition: Partition, itemsize: int, scanned: bool) -> StackCost:
     kinds = []
-    frozen_multiply_adds = adapted_widths = kept_inputs = 0.0
+    frozen_multiply_adds = adapted_widths = kept_inputs = trained_experts = 0.0
     for (layer, count), paths in zip(stack.kinds, stack.paths, strict=True):
         costs = []
         for cost, path in zip(layer, paths, strict=True):
@@ -107,6 +107,7 @@ def _with_its_matrices(stack: StackCost, partition: Partition, itemsize: int, sc
             frozen_multiply_adds += count * frozen_share * (cost.multiply_adds - cost.in_attention)
             adapted_widths += count * sum(each.adapted * sum(each.kernel.value.shape[-2:]) for each in matrices)
             kept_inputs += count * max((each.keeps_input for each in readers), default=1)
+            trained_experts += count * (1 - frozen_share) if cost.routed else 0
 
             in_adapters = round(stack.length * sum(each.adapted * each.adapter_elements for each in matrices))
             unkept_width = round(sum((1 - each.keeps_input) * each.kernel.value.shape[-2] for each in writers))
@@ -119,4 +120,5 @@ def _with_its_matrices(stack: StackCost, partition: Partition, itemsize: int, sc
         frozen_multiply_adds=round(stack.backward * frozen_multiply_adds),
         adapted_widths=round(stack.backward * adapted_widths),
         kept_inputs=kept_inputs / max(stack.sublayers, 1),
+        trained_experts=trained_experts / max(stack.sparse_layers, 1),
     )

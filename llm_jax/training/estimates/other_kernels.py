@@ -1,11 +1,13 @@
 """The kernels that are neither products nor attention, which take as long as they read and write."""
 
 from llm_jax.training.estimates.cut_rows import traded_bytes
+from llm_jax.training.estimates.experts import moved_weight_bytes, tile_count
 from llm_jax.training.estimates.holdings import REST
 from llm_jax.training.estimates.stacks import StackCost
 from llm_jax.training.estimates.workload import Share
 
 _KERNELS_IN_A_SUBLAYER = 14
+_KERNELS_FOR_A_TILE = 24
 # How often a GPU reads or writes the residual stream for one sublayer's norm and sum.
 _NORM_PASSES = {"rmsnorm": (3, 8), "layernorm": (4, 10)}  # forward and backward
 _FORWARD_SHARE = 1 / 3  # of what both passes move
@@ -14,7 +16,8 @@ _FORWARD_SHARE = 1 / 3  # of what both passes move
 def kernel_count(share: Share) -> int:
     sublayers = sum(stack.sublayers for stack in share.stacks)
     for_each = _KERNELS_IN_A_SUBLAYER * (3 if share.scanned else 1)
-    return share.choice.microbatches * sublayers * for_each
+    tiles = sum(tile_count(share, stack) for stack in share.stacks)
+    return share.choice.microbatches * (sublayers * for_each + tiles * _KERNELS_FOR_A_TILE)
 
 
 def moved_bytes(share: Share) -> float:
@@ -65,6 +68,7 @@ def _in_stack(share: Share, stack: StackCost) -> float:
     if share.scanned:  # What is kept is filled with zeros, copied in, and copied out.
         moved += 5 * share.kept_bytes(stack)
     moved += 2 * traded_bytes(share, stack)  # Heads are sorted by device on one side of an all-to-all.
+    moved += moved_weight_bytes(share, stack)
     return moved + (3 if stack.backward else 1) * 4 * stream  # its embeddings
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from llm_jax.sharding.chips import Chip
 from llm_jax.training.estimates.cut_rows import surplus_bytes
+from llm_jax.training.estimates.experts import loop_bytes
 from llm_jax.training.estimates.holdings import REST
 from llm_jax.training.estimates.stacks import StackCost
 from llm_jax.training.estimates.workload import Share
@@ -101,4 +102,5 @@ def _backward_bytes(share: Share, stack: StackCost) -> int:
     gradients = max((cost.gradient_bytes for cost in sublayers), default=0)
     scratch = max((cost.scratch_bytes for cost in sublayers), default=0)
     stream = stack.length * share.config.d_model * (4 + itemsize)
-    return matrices + made_again + share.for_rows(stream + (gradients + scratch) // choice.tensor)
+    passing = share.for_rows(stream + (gradients + scratch) // choice.tensor)
+    return matrices + made_again + passing + loop_bytes(share, stack)

@@ -20,11 +20,13 @@ class StackCost(NamedTuple):
     paths: tuple[tuple[Path, ...], ...]  # of each kind's sublayers, in the parameter tree
     attentions: int  # in all its layers
     keys: int  # of a row, summed over those
+    sparse_layers: int
     # The rest is for recipes that freeze weights.
     backward: float = 1  # the share of its layers that the backward pass goes through
     frozen_multiply_adds: int = 0  # in those layers, of the forward products whose matrices take no gradient
     kept_inputs: float = 1  # the share of those layers' sublayers whose input a matrix's gradient needs
     adapted_widths: int = 0  # of the inputs and outputs of all the matrices that have an adapter
+    trained_experts: float = 1  # the share of the experts' matrices, in those layers
 
     @property
     def layers(self) -> int:
@@ -58,5 +60,7 @@ def stack_costs(
         sublayers = [each for layer in range(pattern.num_layers) for each in groups[pattern.kind(layer).group].values()]
         own = sum(isinstance(sublayer, Attention) for sublayer in sublayers)
         cross = sum(isinstance(sublayer, CrossAttention) for sublayer in sublayers)
-        stacks.append(StackCost(name, own_length, kinds, paths, own + cross, own * own_length + cross * input_length))
+        keys = own * own_length + cross * input_length
+        sparse_layers = sum(count for layer, count in kinds for cost in layer if cost.routed)
+        stacks.append(StackCost(name, own_length, kinds, paths, own + cross, keys, sparse_layers))
     return tuple(stacks)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from llm_jax.sharding.chips import Chip, Machine
 from llm_jax.sharding.target import ADA
 from llm_jax.training.estimates.cut_rows import attended_rows
+from llm_jax.training.estimates.experts import padding_multiply_adds
 from llm_jax.training.estimates.other_kernels import kernel_count, moved_bytes
 from llm_jax.training.estimates.traffic import Traffic, traffic
 from llm_jax.training.estimates.workload import Share
@@ -59,11 +60,12 @@ def _flops(share: Share, chip: Chip) -> tuple[float, float]:
         passes = 1 + stack.backward * (3 if choice.remat == "full" else 2)
         in_attention += passes * stack.total(lambda cost: cost.in_attention)
     has_float8 = share.work.recipe.precision == "float8" and chip.cuda_capability >= ADA
-    in_products = (in_layers - in_attention) / (2 if has_float8 else 1)
+    speedup = 2 if has_float8 else 1
     in_output = (3 if share.work.output.trained else 2) * stacks[-1].length * share.table
-    for_each = 2 * choice.microbatches
-    rows = share.rows / choice.sequence
-    return for_each * rows * (in_products / choice.tensor + in_output), for_each * attended_rows(share) * in_attention
+    for_a_row = (in_layers - in_attention) / speedup / choice.tensor + in_output
+    on_padding = sum(padding_multiply_adds(share, stack) for stack in stacks) / speedup
+    in_products = share.rows / choice.sequence * for_a_row + on_padding
+    return 2 * choice.microbatches * in_products, 2 * choice.microbatches * attended_rows(share) * in_attention
 
 
 def _adapter_bytes(share: Share) -> float:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from llm_jax.sharding.axes import mesh_axes
 from llm_jax.training.estimates.cut_rows import traded_bytes
+from llm_jax.training.estimates.experts import all_to_all_count, routed_bytes
 from llm_jax.training.estimates.workload import Share
 
 
@@ -99,4 +100,9 @@ def _along_sequence(share: Share) -> Traffic:
     return Traffic(0, all_to_alls, sum(traded_bytes(share, stack) for stack in share.stacks))
 
 
-_FOR_TOKENS = {"tensor": _along_tensor, "sequence": _along_sequence}
+def _along_expert(share: Share) -> Traffic:
+    all_to_alls = sum(all_to_all_count(share, stack) for stack in share.stacks)
+    return Traffic(0, all_to_alls, sum(routed_bytes(share, stack) for stack in share.stacks))
+
+
+_FOR_TOKENS = {"expert": _along_expert, "sequence": _along_sequence, "tensor": _along_tensor}
