@@ -102,7 +102,7 @@ class _Places:
         self.positions = _counting_from_0(sizes)
 
     def fill(self, values: np.ndarray, dtype: type = np.int32) -> np.ndarray:
-        rows = np.zeros(self._is_filled.shape, dtype)
+        rows: np.ndarray = np.zeros(self._is_filled.shape, dtype)
         rows[self._is_filled] = values
         return rows
 
