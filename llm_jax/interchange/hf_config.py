@@ -10,6 +10,7 @@ from llm_jax.errors import UserError
 from llm_jax.interchange import hf_other_keys
 from llm_jax.interchange.hf_classes import counterpart_named, counterpart_of, require_exportable
 from llm_jax.models.config import ModelConfig
+from llm_jax.models.counterparts.counterpart import scale_router_losses
 from llm_jax.models.counterparts.keys import refuse_unread
 
 # An export keeps here the switches that transformers lacks or spells otherwise, so that importing it is exact.
@@ -20,6 +21,7 @@ LIMITS = {
     "num_heads": 2**12,
     "head_dim": 2**12,
     "relative_buckets": 2**12,
+    "num_experts": 2**12,
     "d_model": 2**17,
     "d_ff": 2**21,
     "vocab_size": 2**22,
@@ -71,6 +73,7 @@ def _read_plain(values: dict[str, Any]) -> tuple[ModelConfig, list[str]]:
     unknown_keys = hf_other_keys.take_ignored_rope_keys(unread)
     key_names = {field: key.name for field, key in counterpart.keys.items()}
     config = parse_within_limits(counterpart.read(unread), key_names)
+    config = scale_router_losses(config, 1 / counterpart.router_loss_scale(config))
     counterpart.check(unread, config)
     acting = {}
     for key, value in unread.items():

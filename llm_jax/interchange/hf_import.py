@@ -17,6 +17,7 @@ from llm_jax.interchange.hf_config import MARKER, as_in_transformers
 from llm_jax.interchange.hf_tensors import HEAD, Tensor, convert, is_vocabulary, parameter_shapes, tensors
 from llm_jax.interchange.placement import put
 from llm_jax.models.config import ModelConfig
+from llm_jax.models.counterparts.counterpart import Counterpart
 from llm_jax.models.transformer import Params
 from llm_jax.storage import AnyPath
 
@@ -64,7 +65,7 @@ def read_json(path: AnyPath) -> dict[str, Any]:
 
 def read_params(model: str, config: ModelConfig, abstract: Params, shares_head: bool) -> Params:
     """Parameters like `abstract`. With `shares_head`, a checkpoint that has no output table uses its embedding."""
-    sources = _match(model, config, _list_tensors(model, counterpart_of(config).prefix), shares_head)
+    sources = _match(model, config, _list_tensors(model, counterpart_of(config)), shares_head)
     leaves, theirs = traverse_util.flatten_dict(abstract, sep="/"), as_in_transformers(config)
     params: dict[str, jax.Array] = {}
 
@@ -123,17 +124,21 @@ def _read_header(file: AnyPath) -> tuple[dict[str, Any], int]:
         return json.loads(storage.read_ranges(head, [(8, start)])[0]), start
 
 
-def _list_tensors(model: str, prefix: str) -> dict[str, StoredTensor]:
-    """By their names without `prefix`."""
+def _list_tensors(model: str, counterpart: Counterpart) -> dict[str, StoredTensor]:
+    """By their names without the class's prefix."""
     found: dict[str, StoredTensor] = {}
     for file in _weight_files(model):
         header, start = _read_header(file)
         header.pop("__metadata__", None)
         for name, entry in header.items():
-            if name.removeprefix(prefix) in found:
-                raise UserError(f"{model} holds the tensor {name} twice. Download it again.")
-            offset = start + entry["data_offsets"][0]
-            found[name.removeprefix(prefix)] = StoredTensor(name, file, offset, entry["dtype"], tuple(entry["shape"]))
+            begin, end = entry["data_offsets"]
+            pieces = counterpart.pieces(name, tuple(entry["shape"]))
+            for index, piece in enumerate(pieces):
+                key = piece.name.removeprefix(counterpart.prefix)
+                if key in found:
+                    raise UserError(f"{model} holds the tensor {name} twice. Download it again.")
+                offset = start + begin + index * (end - begin) // len(pieces)
+                found[key] = StoredTensor(name, file, offset, entry["dtype"], piece.shape)
     return found
 
 
@@ -142,7 +147,8 @@ def _match(
 ) -> dict[Tensor, StoredTensor]:
     """Checks all names, types and shapes before anything is allocated."""
     counterpart = counterpart_of(config)
-    wanted = {tensor.name.removeprefix(counterpart.prefix): tensor for tensor in tensors(config)}
+    listed = [tensor for tensor in tensors(config) if tensor.name not in counterpart.table_copies]
+    wanted = {tensor.name.removeprefix(counterpart.prefix): tensor for tensor in listed}
     table = next(name for name, tensor in wanted.items() if tensor.paths == ("embedding/table",))
     # A writer may keep a tied table under any of its names, or under all of them.
     table_names = [table, *counterpart.table_copies]
@@ -186,7 +192,7 @@ def list_faults(missing: list[str], unexpected: list[str]) -> str:
 
 
 def _their_shape(tensor: Tensor, our_shape: tuple[int, ...], vocab_size: int) -> tuple[int, ...]:
-    shape = list(our_shape if tensor.layer is None else our_shape[1:])
+    shape = list(our_shape[len(tensor.layer or ()) :])
     if is_vocabulary(tensor.paths[0]):
         shape[0] = vocab_size  # without the padding
     shape[-1] *= len(tensor.paths)

@@ -1,5 +1,6 @@
 """Each tensor of transformers' classes, described once for both import and export."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,8 @@ from flax import traverse_util
 from llm_jax.errors import UserError
 from llm_jax.interchange.hf_classes import counterpart_of
 from llm_jax.interchange.hf_config import as_in_transformers
+from llm_jax.interchange.placement import Place
+from llm_jax.models.architecture import architecture_of
 from llm_jax.models.build import annotated_params
 from llm_jax.models.config import ModelConfig
 from llm_jax.ops.positions import pairing_permutation
@@ -19,7 +22,7 @@ _PARAMETER_NAMES = {"kernel": "weight", "scale": "weight", "table": "weight", "b
 class Tensor(NamedTuple):
     name: str
     paths: tuple[str, ...]  # our parameters, side by side in its last axis
-    layer: int | None
+    layer: Place | None
     transposed: bool
 
 
@@ -39,15 +42,30 @@ def tensors(config: ModelConfig) -> list[Tensor]:
             paths = tuple(f"{module}/{parameter}" for module in modules)
             if paths[0] not in shapes:
                 continue
-            layers = range(shapes[paths[0]][0]) if "{layer}" in their_module else [None]
             transposed = counterpart.transposed and parameter == "kernel"
-            for layer in layers:
-                listed.append(Tensor(f"{their_module.format(layer=layer)}.{their_parameter}", paths, layer, transposed))
+            for name, place in _places(their_module, paths[0], theirs):
+                listed.append(Tensor(f"{name}.{their_parameter}", paths, place, transposed))
+    if counterpart.ties_copies_with_head and not theirs.tie_embeddings:
+        listed += [Tensor(name, ("embedding/table",), None, False) for name in counterpart.table_copies]
     named = {path for tensor in listed for path in tensor.paths}
     unnamed = [path for path in shapes | parameter_shapes(config) if path not in named]
     if unnamed:
         raise UserError(f"{counterpart.architecture} has no name for these parameters: {', '.join(unnamed)}.")
     return listed
+
+
+def _places(their_module: str, path: str, config: ModelConfig) -> Iterator[tuple[str, Place | None]]:
+    """Each module that a name stands for, and where it lies in our parameter."""
+    stack, group, *_ = path.split("/")
+    if f"{{{group}}}" not in their_module:
+        yield their_module, None
+        return
+    for place, layer in enumerate(getattr(architecture_of(config), stack).groups()[group]):
+        if "{expert}" not in their_module:
+            yield their_module.format(**{group: layer}), (place,)
+            continue
+        for expert in range(config.num_experts or 0):
+            yield their_module.format(**{group: layer}, expert=expert), (place, expert)
 
 
 def is_vocabulary(path: str) -> bool:

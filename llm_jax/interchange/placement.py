@@ -10,15 +10,16 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 Index = tuple[slice, ...]
+Place = tuple[int, ...]  # along a stacked parameter's leading axes: a layer's, and an expert's
 
 
 def put(
-    read: Callable[[Index], np.ndarray], leaf: jax.ShapeDtypeStruct, layer: int | None, stack: jax.Array | None
+    read: Callable[[Index], np.ndarray], leaf: jax.ShapeDtypeStruct, place: Place | None, stack: jax.Array | None
 ) -> jax.Array:
-    """Each device takes its own part from `read`. A layer is written into its stack there, in place."""
+    """Each device takes its own part from `read`. A layer or an expert is written into its stack there, in place."""
     shape, sharding = leaf.shape, leaf.sharding
-    if layer is not None:
-        shape, sharding = shape[1:], NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec[1:]))
+    if place is not None:
+        shape, sharding = shape[len(place) :], NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec[len(place) :]))
 
     def send(device: jax.Device, index: Index) -> jax.Array:
         part, piece = read(index), np.zeros(sharding.shard_shape(shape), leaf.dtype)
@@ -28,13 +29,16 @@ def put(
     # One by one: `make_array_from_callback` would hold the pieces for all devices at once.
     pieces = [send(device, index) for device, index in sharding.addressable_devices_indices_map(shape).items()]
     placed = jax.make_array_from_single_device_arrays(shape, sharding, pieces)
-    if layer is None:
+    if place is None:
         return placed
     stack = jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding) if stack is None else stack
-    return _layer_writer(leaf.sharding)(stack, placed, layer).block_until_ready()
+    return _layer_writer(leaf.sharding)(stack, placed, place).block_until_ready()
 
 
 @functools.cache
 def _layer_writer(sharding: NamedSharding) -> Any:
-    write = functools.partial(jax.lax.dynamic_update_index_in_dim, axis=0)
+    def write(stack: jax.Array, part: jax.Array, place: Place) -> jax.Array:
+        starts = (*place, *[0] * part.ndim)
+        return jax.lax.dynamic_update_slice(stack, jnp.expand_dims(part, range(len(place))), starts)
+
     return jax.jit(write, donate_argnums=0, out_shardings=sharding)

@@ -11,9 +11,11 @@ FAMILY_FILES = [
     "t5",
     "mt5",
     "byt5",
+    "switch",
     "gpt3",
     "llama",
     "mistral",
+    "mixtral",
     "qwen2",
     "qwen3",
 ]

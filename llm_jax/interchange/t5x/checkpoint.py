@@ -41,7 +41,8 @@ class T5XCheckpoint:
         params: dict[str, jax.Array] = {}
         for source in shape.sources(self.config):
             read = functools.partial(self._read_part, source, self._arrays[source.name].open())
-            params[source.path] = put(read, leaves[source.path], source.layer, params.get(source.path))
+            place = None if source.layer is None else (source.layer,)
+            params[source.path] = put(read, leaves[source.path], place, params.get(source.path))
         return traverse_util.unflatten_dict(params, sep="/")
 
     def _read_part(self, source: shape.Source, read: Reader, index: Index) -> np.ndarray:

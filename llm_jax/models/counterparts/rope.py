@@ -19,14 +19,14 @@ _TURN_KEYS = {
 }
 
 
-def read_rope(unread: dict[str, Any], max_length: Any) -> dict[str, Any]:
+def read_rope(unread: dict[str, Any], max_length: Any, usual_theta: float) -> dict[str, Any]:
     """Our fields, from the keys of transformers 4 or 5, which it takes out of `unread`."""
     old, new = unread.pop("rope_scaling", None), unread.pop("rope_parameters", None)
     rope = old or new or {}
     if not isinstance(rope, dict):
         raise unsupported("rope_scaling", rope, "It should be a group of keys.")
     rope = {key: value for key, value in rope.items() if value is not None}
-    fields = {"rope_theta": rope.pop("rope_theta", unread.pop("rope_theta", 10_000.0))}
+    fields = {"rope_theta": rope.pop("rope_theta", unread.pop("rope_theta", usual_theta))}
     rope.setdefault("partial_rotary_factor", unread.pop("partial_rotary_factor", 1))
     name = str(rope.pop("rope_type", rope.pop("type", "default")))
     original_length = rope.pop("original_max_position_embeddings", max_length)

@@ -96,6 +96,7 @@ class LlamaLikeInTransformers(Counterpart):
         "dropout": Key("attention_dropout", 0.0),
         "tie_embeddings": Key("tie_word_embeddings", False),
     }
+    usual_rope_theta = 10_000.0
     prefix = "model."
     unused = r"(layers\.\d+\.self_attn\.)?rotary_emb\.inv_freq"
     block_names: Names = {
@@ -120,7 +121,7 @@ class LlamaLikeInTransformers(Counterpart):
 
     def read(self, unread: dict[str, Any]) -> dict[str, Any]:
         fields = super().read(unread)
-        return fields | read_rope(unread, fields["max_length"])
+        return fields | read_rope(unread, fields["max_length"], self.usual_rope_theta)
 
     def write(self, config: ModelConfig) -> dict[str, Any]:
         return super().write(config) | write_rope(config)

@@ -90,6 +90,15 @@ PRESETS = {
     "t5-1.1-xxl": V1_1 | _size(24, 4096, 10240, 64),
 }
 
+NAMES_OUTSIDE_BLOCKS: Names = {
+    "shared": "embedding",
+    "encoder.block.0.layer.0.SelfAttention.relative_attention_bias": "encoder/relative_bias",
+    "encoder.final_layer_norm": "encoder/final_norm",
+    "decoder.block.0.layer.0.SelfAttention.relative_attention_bias": "decoder/relative_bias",
+    "decoder.final_layer_norm": "decoder/final_norm",
+    "lm_head": "output",
+}
+
 
 class T5InTransformers(Counterpart):
     model_type = "t5"
@@ -126,17 +135,12 @@ class T5InTransformers(Counterpart):
     unused = r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight"
 
     def names(self, config: ModelConfig) -> Names:
-        own = _attention_names("layer.0", "SelfAttention", "attention")
-        cross = _attention_names("layer.1", "EncDecAttention", "cross_attention")
+        own = attention_names("layer.0", "SelfAttention", "attention")
+        cross = attention_names("layer.1", "EncDecAttention", "cross_attention")
         return {
-            "shared": "embedding",
-            "encoder.block.0.layer.0.SelfAttention.relative_attention_bias": "encoder/relative_bias",
+            **NAMES_OUTSIDE_BLOCKS,
             **in_layers("encoder.block", "encoder", own | _feed_forward_names("layer.1", config.gated)),
-            "encoder.final_layer_norm": "encoder/final_norm",
-            "decoder.block.0.layer.0.SelfAttention.relative_attention_bias": "decoder/relative_bias",
             **in_layers("decoder.block", "decoder", own | cross | _feed_forward_names("layer.2", config.gated)),
-            "decoder.final_layer_norm": "decoder/final_norm",
-            "lm_head": "output",
         }
 
     def required_fields(self, config: ModelConfig) -> dict[str, Any]:
@@ -161,7 +165,7 @@ class T5InTransformers(Counterpart):
         return super().write(config) | {"feed_forward_proj": f"gated-{activation}" if config.gated else activation}
 
 
-def _attention_names(sublayer: str, theirs: str, ours: str) -> Names:
+def attention_names(sublayer: str, theirs: str, ours: str) -> Names:
     return {
         f"{sublayer}.layer_norm": f"{ours}_norm",
         f"{sublayer}.{theirs}.q": f"{ours}/query",

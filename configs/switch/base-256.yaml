@@ -1,0 +1,2 @@
+extends: switch/base-8
+model: {preset: switch-base-256}
