@@ -49,7 +49,15 @@ def saved_run(tmp_path_factory):
         return write_page(folder / "page.html", "run")
 
 
-@pytest.fixture(params=["pod", "saved_run"])
+@pytest.fixture(scope="session")
+def sparse(tmp_path_factory):
+    """32 devices along all five axes. The model has experts, and adapters beside its frozen weights."""
+    file = tmp_path_factory.mktemp("sparse") / "page.html"
+    mesh = "mesh={data: 2, fsdp: 2, expert: 2, sequence: 2, tensor: 2}"
+    return write_page(file, "mistral/7b", "model.num_experts=8", "lora.targets=query", mesh, "--hardware", "h100-32")
+
+
+@pytest.fixture(params=["pod", "saved_run", "sparse"])
 def written(request):
     return request.getfixturevalue(request.param)
 

@@ -40,8 +40,11 @@ def slices(report, leaf):
     for coordinates in np.ndindex(*report["mesh"].values()):
         place = dict(zip(report["mesh"], coordinates, strict=True))
         spans = []
-        for axis, side, length in zip(leaf["spec"], leaf["shape"], leaf["shard_shape"], strict=True):
-            spans.append(":" if length == side else f"{place[axis] * length}:{(place[axis] + 1) * length}")
+        for entry, side, length in zip(leaf["spec"], leaf["shape"], leaf["shard_shape"], strict=True):
+            block = 0
+            for axis in [entry] if isinstance(entry, str) else entry or []:
+                block = block * report["mesh"][axis] + place[axis]
+            spans.append(":" if length == side else f"{block * length}:{(block + 1) * length}")
         parts.append("all of it" if set(spans) == {":"} else f"[{', '.join(spans)}]")
     return parts
 

@@ -71,7 +71,7 @@ def test_search_finds_a_path_or_a_part_of_one(show, written):
     for typed, found in [
         (QUERY, [QUERY]),
         (f" params.{QUERY.replace('/', '.').upper()} ", [QUERY]),
-        ("ward/do", [path for path in paths if "/down/" in path]),
+        ("ward/do", [path for path in paths if "forward/down/" in path]),
         ("scale layers", [path for path in paths if "scale" in path and "layers" in path]),
         ("[(*", []),
         ("", paths),
@@ -123,6 +123,24 @@ def test_the_device_is_kept_from_leaf_to_leaf(show, saved_run):
     outline, whole = picture(page, DOWN).locator(".chosen").bounding_box(), picture(page, DOWN).bounding_box()
     assert outline["x"] - whole["x"] == pytest.approx(whole["width"] / 2, abs=2)
     assert outline["y"] - whole["y"] == pytest.approx(0, abs=2)
+
+
+def test_a_picture_of_experts_has_them_one_below_another(show, sparse):
+    page, path = show(sparse.file), "decoder/layers/feed_forward/experts/up/kernel"
+    picture(page, path).click(position=spot(picture(page, path), 0.75, 0.6))  # the fifth of 8 rows of blocks
+    assert page.locator(".place").inner_text() == "device 5: data 0, fsdp 0, expert 1, sequence 0, tensor 1"
+    assert shown_leaves(page)[path]["held"] == "device 5: [:, 4:8, 0:1024, 7168:14336]"
+    fills = picture(page, path).locator("rect[fill]").evaluate_all("all => all.map(each => each.getAttribute('fill'))")
+    assert len(set(fills)) == len(fills) == 16
+
+
+def test_the_title_counts_active_and_trained_parameters_and_frozen_leaves_are_marked(show, sparse):
+    page, report = show(sparse.file), sparse.report
+    counts = f"({report['active_parameters']:,} active, {report['trained_parameters']:,} trained)"
+    assert counts in page.locator("h1").inner_text()
+    marked = page.locator(".leaf", has=page.get_by_text("frozen", exact=True))
+    paths = marked.evaluate_all("leaves => leaves.map(leaf => leaf.dataset.path)")
+    assert paths == [leaf["path"] for leaf in report["leaves"] if "lora" not in leaf["path"]]
 
 
 def test_the_keyboard_reaches_every_picture_and_any_block(show, pod):

@@ -119,7 +119,7 @@ class Strip {
     const count = this.mesh.count(this.names);
     this.chosen = this.mesh.block(this.names, place);
     this.first = this.chosen - (this.chosen % STRIP_BLOCKS);
-    this.title.textContent = `${this.names.join("+")} ${this.arrow} ${count} blocks`;
+    this.title.textContent = `${this.names.join("+\u200b")} ${this.arrow} ${count} blocks`; // It may break there.
     this.earlier.disabled = this.first === 0;
     this.later.disabled = this.first + STRIP_BLOCKS >= count;
     this.buttons.forEach((button, index) => {
