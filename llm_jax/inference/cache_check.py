@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from llm_jax.errors import UserError
+from llm_jax.models.config import ModelConfig
 from llm_jax.models.registry import BLOCKS
 from llm_jax.models.transformer import Params, Transformer
 from llm_jax.sharding.axes import constrain, shards
@@ -34,3 +35,10 @@ def _relative_error(module: Transformer, params: Params) -> jax.Array:
     last, _ = model.extend(tokens[:, -1:], cache, *memory)
     expected, found = whole[:, -1].astype(jnp.float32), last[:, 0].astype(jnp.float32)
     return constrain(jnp.linalg.norm(found - expected) / jnp.linalg.norm(expected))
+
+
+def can_share_a_prefix(config: ModelConfig) -> bool:
+    """Whether the keys and values of a prompt's start are the same, whatever follows it."""
+    looks_both_ways = config.encoder_decoder or config.prefix_lm
+    turns_by_the_whole_length = config.rope_scaling and config.rope_scaling.name == "dynamic"
+    return not looks_both_ways and not turns_by_the_whole_length

@@ -11,15 +11,17 @@ import numpy as np
 from jax.sharding import Mesh
 
 import llm_jax
-from llm_jax.arguments import as_ids, as_list, as_pairs, as_path, as_texts, require
+from llm_jax.arguments import as_ids, as_list, as_pairs, as_path, as_texts, require, wrong
 from llm_jax.data.readers.corpus import digest
 from llm_jax.data.readers.tasks import encode_pairs
 from llm_jax.errors import UserError
 from llm_jax.inference import programs, search
 from llm_jax.inference.batching import Ids, Padded, batches, before_targets, bucket, pad, power_of_two
-from llm_jax.inference.cache_check import require_cacheable
+from llm_jax.inference.cache_check import can_share_a_prefix, require_cacheable
+from llm_jax.inference.chat import chat_encoder, encode_chats
 from llm_jax.inference.options import Options
 from llm_jax.inference.prompts import check_ids, encode_blanks, encode_prompts, new_tokens, refuse_a_huge_text
+from llm_jax.inference.streaming import Writer
 from llm_jax.inference.weights import Weights, check_and_place, copy_to
 from llm_jax.layers.config import Execution
 from llm_jax.layers.stack.cache import Cache
@@ -34,6 +36,7 @@ from llm_jax.runs.saved_model import SavedModel
 from llm_jax.runs.stored_model import IN_MEMORY, StoredModel
 from llm_jax.sharding.axes import shards
 from llm_jax.sharding.memory import require_room
+from llm_jax.tokenizers.chat.messages import Conversation, ConversationError
 from llm_jax.tokenizers.tokenizer import Tokenizer
 
 OnProgress = Callable[[int], None] | None  # gets the number of rows done so far
@@ -141,6 +144,34 @@ class LanguageModel:
         texts = self._continue(rows, on_progress, options)
         return [self._decode_after(row, text) for row, text in zip(rows, texts, strict=True)]
 
+    def chat(
+        self,
+        conversations: Iterable[Conversation],
+        *,
+        chat_template: str | Path | None = None,
+        special_tokens: bool = False,
+        on_progress: OnProgress = None,
+        **options: Any,
+    ) -> list[str]:
+        """The assistant's next turn in each conversation, which is a list like [{"role": "user", "content": "Hello"}].
+
+        `chat_template` names another than the model's own: a built-in one, a .jinja file or a MODEL. With
+        `special_tokens`, those that a content spells are tokens, not text. The other options are `generate`'s.
+        """
+        listed = as_list("conversations", conversations, "a list of conversations, each a list of turns")
+        if listed and isinstance(listed[0], Mapping):
+            raise wrong("conversations", listed, "a list of conversations, even for one: [[turn, ...]]")
+        require("special_tokens", special_tokens, bool, "True or False")
+        template = None if chat_template is None else as_path("chat_template", chat_template, "a name or a path")
+        max_new_tokens = Options.parse(options).max_new_tokens
+        encoder = chat_encoder(self.config, self.tokenizer, template, special_tokens)
+        try:
+            prompts = encode_chats(self.config, encoder, listed, max_new_tokens)
+        except ConversationError as error:
+            raise UserError(f"conversations[{error.index}]: {error}") from None
+        answers = self._continue(prompts, on_progress, options, encoder.tokenizer.stop_ids)
+        return [self.tokenizer.decode(answer) for answer in answers]
+
     def fill_blanks(self, prompts: Iterable[str], *, on_progress: OnProgress = None, **options: Any) -> list[str]:
         """Each prompt with [the model's text] in place of its sentinels. One that the model left open stays."""
         prompts = as_texts("prompts", prompts)
@@ -184,9 +215,7 @@ class LanguageModel:
         prefix, stop_ids = as_ids("prefix", prefix), as_ids("stop_ids", stop_ids)
         rows = [[*prefix, *prompt] for prompt in prompts]
         limits = [new_tokens(config, row, chosen.max_new_tokens) for row in rows]
-        ids = np.arange(config.vocab_size)
-        stops = np.isin(ids, [*self.stop_ids, *stop_ids])
-        banned = ((ids >= self.tokenizer.vocab_size) | (ids == self.tokenizer.pad_id)) & ~stops
+        stops, banned = self._stops_and_banned(stop_ids)
         capacity = bucket(max(limits, default=0))
         texts: list[list[int]] = [[] for _ in rows]
         with self._running():
@@ -204,6 +233,13 @@ class LanguageModel:
                 for place, row in enumerate(members):
                     texts[row] = tokens[place, : lengths[place]].tolist()
         return texts
+
+    def writer(self, *, stop_ids: Collection[int] = ()) -> Writer:
+        """For one text after another, a token at a time."""
+        with self._running():
+            params = self._weights.unstacked()
+            require_cacheable(self._tuned_module, params)
+        return Writer(self._tuned_module, params, self._running, self._require_room, *self._stops_and_banned(stop_ids))
 
     def score_ids(
         self, pairs: Iterable[tuple[Ids, Ids]], *, prefix: Ids = (), on_progress: OnProgress = None
@@ -256,10 +292,7 @@ class LanguageModel:
         require("on_progress", on_progress, Callable | None, "a function of the number of rows done")
         config, pieces, done = self.config, shards("batch"), 0
         cache: Cache | None = None
-        looks_both_ways = config.encoder_decoder or config.prefix_lm
-        # Dynamic RoPE turns a token by the length of all the text.
-        causal = not looks_both_ways and not (config.rope_scaling and config.rope_scaling.name == "dynamic")
-        shares_prefix = len(prefix) > 0 and len(rows) > 0 and causal
+        shares_prefix = len(prefix) > 0 and len(rows) > 0 and can_share_a_prefix(config)
         if capacity or shares_prefix:
             require_cacheable(self._tuned_module, params)
         if shares_prefix:
@@ -278,15 +311,32 @@ class LanguageModel:
             if on_progress:
                 on_progress(done)
 
+    def _stops_and_banned(self, more_stop_ids: Collection[int]) -> tuple[np.ndarray, np.ndarray]:
+        """Both are masks over the vocabulary."""
+        ids = np.arange(self.config.vocab_size)
+        stops = np.isin(ids, [*self.stop_ids, *more_stop_ids])
+        banned = ((ids >= self.tokenizer.vocab_size) | (ids == self.tokenizer.pad_id)) & ~stops
+        return stops, banned
+
     def _require_room(self, tokens: int, rows: int) -> None:
         config, itemsize = self.config, jnp.dtype(self.module.execution.dtype).itemsize
         cache = tokens * kv_cache_bytes(config, itemsize) // shards("kv_heads")
         needed = rows * (cache + 4 * config.vocab_size) // shards("batch")
         require_room("Generation", needed, self.mesh, "Lower beams or max_new_tokens.")
 
-    def _continue(self, rows: list[list[int]], on_progress: OnProgress, options: dict[str, Any]) -> list[list[int]]:
+    def _continue(
+        self,
+        rows: list[list[int]],
+        on_progress: OnProgress,
+        options: dict[str, Any],
+        more_stop_ids: Collection[int] = (),
+    ) -> list[list[int]]:
+        """Without the stop token."""
+        asked_for = as_ids("stop_ids", options.get("stop_ids", ()))
+        options = options | {"stop_ids": [*asked_for, *more_stop_ids]}
         texts = self.generate_ids(rows, on_progress=on_progress, **options)
-        return [text[:-1] if text and text[-1] in self.stop_ids else text for text in texts]
+        stop_ids = {*self.stop_ids, *more_stop_ids}
+        return [text[:-1] if text and text[-1] in stop_ids else text for text in texts]
 
     def _decode_after(self, prompt: list[int], ids: list[int]) -> str:
         tokenizer = self.tokenizer

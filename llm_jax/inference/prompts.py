@@ -12,11 +12,14 @@ _CHARACTERS_A_TOKEN = 32  # Far more than a text has, so only a text of several 
 
 
 def encode_prompts(config: ModelConfig, tokenizer: Tokenizer, prompts: Sequence[str]) -> list[list[int]]:
+    """The special tokens that they spell are those tokens. BOS or an encoder's EOS is added, unless it is spelt."""
     for prompt in prompts:
         refuse_a_huge_text(config, tokenizer, prompt, "A prompt")
+    rows = tokenizer.encode_with_special_tokens(prompts)
+    start, end = list(tokenizer.prefix_ids), [tokenizer.eos_id]
     if config.encoder_decoder:
-        return [[*ids, tokenizer.eos_id] for ids in tokenizer.encode_prompts(prompts)]
-    return [[*tokenizer.prefix_ids, *ids] or [tokenizer.eos_id] for ids in tokenizer.encode(prompts)]
+        return [ids if ids[-1:] == end else ids + end for ids in rows]
+    return [(ids if ids[: len(start)] == start else start + ids) or end for ids in rows]
 
 
 def encode_blanks(config: ModelConfig, tokenizer: Tokenizer, prompts: Sequence[str]) -> list[list[int]]:
@@ -24,7 +27,7 @@ def encode_blanks(config: ModelConfig, tokenizer: Tokenizer, prompts: Sequence[s
     for prompt in prompts:
         refuse_a_huge_text(config, tokenizer, prompt, "A prompt")
     start = () if config.encoder_decoder else tokenizer.prefix_ids
-    return [[*start, *ids, tokenizer.eos_id] for ids in tokenizer.encode_prompts(prompts)]
+    return [[*start, *ids, tokenizer.eos_id] for ids in tokenizer.encode_with_special_tokens(prompts)]
 
 
 def refuse_a_huge_text(config: ModelConfig, tokenizer: Tokenizer, text: str, what: str) -> None:

@@ -92,8 +92,7 @@ def sample(
     """Greedy without `sampling`. Ends when every row has stopped."""
 
     def advance(state: _SampleState, logits: jax.Array) -> _SampleState:
-        logits = jnp.where(rules.banned, -jnp.inf, logits)
-        token = logits.argmax(-1) if sampling is None else _sample_token(logits, sampling, state.position)
+        token = choose(logits, rules.banned, sampling, state.position)
         tokens = state.texts.tokens.at[:, state.position].set(token)
         running = ~state.done
         lengths = state.texts.lengths + running.astype(jnp.int32)
@@ -110,6 +109,14 @@ def sample(
         texts=texts,
     )
     return _decode(step, advance, state, logits)
+
+
+def choose(
+    logits: jax.Array, banned: jax.Array | np.ndarray, sampling: Sampling | None, position: jax.Array
+) -> jax.Array:
+    """Each row's next token: the likeliest, or a sample."""
+    logits = jnp.where(banned, -jnp.inf, logits)
+    return logits.argmax(-1) if sampling is None else _sample_token(logits, sampling, position)
 
 
 def _sample_token(logits: jax.Array, sampling: Sampling, position: jax.Array) -> jax.Array:

@@ -117,7 +117,7 @@ def _write_settings(
 
 
 def _write_tokenizer(folder: Path, config: ModelConfig, tokenizer: Tokenizer) -> None:
-    tokenizer.save(folder)
+    tokenizer.for_export().save(folder)
     needed = counterpart_of(config).tokenizer_settings(json.loads((folder / "tokenizer.json").read_bytes()))
     if needed:
         settings = folder / "tokenizer_config.json"

@@ -52,6 +52,7 @@ class Tokenizer:
         self._backend = backend
         self._roles = roles
         self.usage = usage or Usage()
+        self._alias_encoders: list[AliasEncoder] = []  # One at most. It is slow to make, so `with_usage` shares it.
         ids: dict[str, Any] = {role: backend.token_to_id(token) for role, token in roles.items()}
         self.eos_id: int = ids["eos_token"]
         self.pad_id: int | None = ids.get("pad_token")
@@ -104,9 +105,13 @@ class Tokenizer:
     def special_spelling(self) -> re.Pattern[str]:
         return any_of(list(self.special_ids))
 
-    @cached_property
+    @property
     def alias_encoder(self) -> AliasEncoder:
-        return AliasEncoder(self._encoder(recognised=set(self.sentinel_ids)), self.specials)
+        if not self._alias_encoders:
+            encoder = self._encoder(recognised=set(self.sentinel_ids))
+            _prepend_spaces(encoder, self.usage.prepend_scheme)
+            self._alias_encoders.append(AliasEncoder(encoder, self.specials))
+        return self._alias_encoders[0]
 
     def encode(self, texts: Iterable[str]) -> list[list[int]]:
         """Adds no BOS or EOS. Text that looks like a control token stays text."""
@@ -131,8 +136,9 @@ class Tokenizer:
         if not any(map(has_an_alias, texts)):
             return self.encode_prompts(texts)
         aliased = self.alias_encoder
-        rows = _encode(aliased.encoder, [self.space_sentinels(text) for text in texts])
-        return [aliased.real_ids(ids).tolist() for ids in rows]
+        marked = iter(_encode(aliased.encoder, [self.space_sentinels(text) for text in texts if has_an_alias(text)]))
+        others = iter(self.encode_prompts([text for text in texts if not has_an_alias(text)]))
+        return [aliased.real_ids(next(marked)).tolist() if has_an_alias(text) else next(others) for text in texts]
 
     def space_sentinels(self, text: str) -> str:
         """Where the sentinels are ordinary pieces, each begins with a space."""
@@ -182,6 +188,14 @@ class Tokenizer:
             single=["$A", eos], pair=["$A", eos, "$B", eos], special_tokens=[(eos, self.eos_id)]
         )
         return Tokenizer(backend, self._roles, self.usage)
+
+    def for_export(self) -> "Tokenizer":
+        """One whose tokenizer.json, taken as it stands, gives a conversation our ids."""
+        if not (self.usage.prepend_scheme and self.usage.templates):
+            return self
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        _prepend_spaces(backend, self.usage.prepend_scheme)
+        return Tokenizer(backend, self._roles, dataclasses.replace(self.usage, prepend_scheme=None))
 
     def save(self, folder: Path) -> None:
         """Writes files that `load_tokenizer` and transformers' AutoTokenizer both read."""
@@ -246,6 +260,12 @@ class Tokenizer:
             pieces, scores = zip(*spec["model"]["vocab"], strict=True)
             spec["model"]["vocab"] = [list(pair) for pair in zip(pieces, array.array("f", scores), strict=True)]
         return spec
+
+
+def _prepend_spaces(backend: tokenizers.Tokenizer, scheme: str | None) -> None:
+    if scheme:
+        backend.normalizer = None  # type: ignore[assignment]
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
 
 
 def _find_sentinels(backend: tokenizers.Tokenizer) -> tuple[int, ...]:
@@ -344,7 +364,23 @@ def _with_usage(tokenizer: Tokenizer, folder: AnyPath, settings: dict[str, Any],
     if usage.templates and not family.startswith(_FAMILIES_WITH_DEFAULT_NAMES):
         unnamed = tuple(role for role in roles if role not in settings and role != "eos_token")
         usage = dataclasses.replace(usage, unnamed_roles=unnamed)
+    if scheme := _llamas_prepend_scheme(tokenizer._backend, settings):
+        usage = dataclasses.replace(usage, prepend_scheme=scheme)
     return tokenizer.with_usage(**vars(usage))
+
+
+def _llamas_prepend_scheme(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> str | None:
+    """transformers 5 builds a LlamaTokenizer from the settings, whatever tokenizer.json says, but not for Mistral.
+
+    Only text with special tokens follows that, so that a corpus keeps the ids with which it was prepared.
+    """
+    is_llamas = str(settings.get("tokenizer_class")).removesuffix("Fast") == "LlamaTokenizer"
+    is_sentencepiece = isinstance(backend.model, models.BPE) and backend.model.byte_fallback
+    if not is_llamas or not is_sentencepiece or settings.get("model_type", "llama") != "llama":
+        return None
+    if settings.get("add_prefix_space") is False:
+        return "never"
+    return "always" if settings.get("legacy") else "first"
 
 
 def _is_byt5(settings: dict[str, Any]) -> bool:

@@ -23,6 +23,9 @@ class Usage:
     named_tokens: Mapping[str, str] = dataclasses.field(default_factory=dict)  # with no role here, such as sep_token
     listed_tokens: tuple[str, ...] = ()  # transformers' additional_special_tokens
     unnamed_roles: tuple[str, ...] = ()  # Those that only config.json gives, by id. A template does not see them.
+    # Where a text with special tokens gets a space before it, if transformers overrides tokenizer.json in that:
+    # at its start ("first"), also after each special token ("always"), or "never".
+    prepend_scheme: str | None = None
 
     def settings(self) -> dict[str, Any]:
         """The keys of tokenizer_config.json, without the empty ones."""
@@ -35,6 +38,7 @@ class Usage:
             "stop_ids": list(self.stop_ids),
             "chat_template": self.templates[DEFAULT_TEMPLATE] if has_only_one else several,
             "chat_template_date": self.date,
+            "llm_jax_prepend_scheme": self.prepend_scheme,
         }
         return {key: value for key, value in settings.items() if value}
 
@@ -51,6 +55,7 @@ def read_usage(folder: AnyPath, settings: Mapping[str, Any], roles: Mapping[str,
             listed += more
     named = {key: _content(token) for key, token in named.items() if key not in roles}
     length, stop_ids, date = (settings.get(key) for key in ("model_max_length", "stop_ids", "chat_template_date"))
+    scheme = settings.get("llm_jax_prepend_scheme")
     has_a_length = isinstance(length, int | float) and 0 < length < _NO_LIMIT
     has_stop_ids = isinstance(stop_ids, list) and all(type(token) is int for token in stop_ids)
     return Usage(
@@ -60,6 +65,7 @@ def read_usage(folder: AnyPath, settings: Mapping[str, Any], roles: Mapping[str,
         stop_ids=tuple(settings["stop_ids"]) if has_stop_ids else (),
         named_tokens={key: token for key, token in named.items() if token in specials},
         listed_tokens=tuple(token for token in dict.fromkeys(map(_content, listed)) if token in specials),
+        prepend_scheme=scheme if scheme in ("first", "always", "never") else None,
     )
 
 

@@ -11,9 +11,11 @@ import typer
 from llm_jax import storage, terminal
 from llm_jax.errors import UserError
 from llm_jax.storage import AnyPath
+from llm_jax.tokenizers.chat.messages import ConversationError, Message
 
 if TYPE_CHECKING:
     from llm_jax.models.config import ModelConfig
+    from llm_jax.tokenizers.chat.encoder import ChatEncoder
     from llm_jax.tokenizers.tokenizer import Tokenizer
 
 Precision = Annotated[str, typer.Option(help="float32 or bfloat16; auto is bfloat16 on a TPU or a recent GPU.")]
@@ -51,13 +53,26 @@ def generate(
     fill_blanks: Annotated[
         bool, typer.Option("--fill-blanks", help="T5: print each prompt with its <extra_id_N> filled.")
     ] = False,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Each prompt is a user's turn. With none, hold a conversation.")
+    ] = False,
+    system: Annotated[str | None, typer.Option(help="With --chat: the system's turn.")] = None,
+    chat_template: Annotated[
+        str | None, typer.Option(help="With --chat: plain, chatml, a .jinja file or a MODEL. By default the model's.")
+    ] = None,
+    special_tokens: Annotated[
+        bool, typer.Option("--special-tokens", help="With --chat: those that a turn spells are tokens, not text.")
+    ] = False,
     precision: Precision = "auto",
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each prompt.")] = False,
 ) -> None:
     """Print the text that a model writes for each prompt.
 
-    Without PROMPT or --file, each line of standard input is a prompt.
+    Without PROMPT or --file, each line of standard input is a prompt. At a terminal, --chat then holds a conversation.
     """
+    from llm_jax.cli.conversation import converse
+    from llm_jax.inference.chat import chat_encoder
+    from llm_jax.inference.dialogue import Dialogue, require_streamable
     from llm_jax.inference.loading import load_opened
     from llm_jax.inference.options import Options
     from llm_jax.runs.stored_model import open_model
@@ -73,23 +88,74 @@ def generate(
         "seed": seed,
     }
     chosen = Options.parse(options)
+    if chat and fill_blanks:
+        raise UserError("Give either --chat or --fill-blanks, not both.")
+    if not chat and (system is not None or chat_template is not None or special_tokens):
+        raise UserError("--system, --chat-template and --special-tokens are for conversations. Add --chat.")
     arguments = arguments or []
     mesh = mesh_settings([argument for argument in arguments if _MESH_SETTING.match(argument)])
-    placed = _read_prompts([argument for argument in arguments if not _MESH_SETTING.match(argument)], file)
+    given = [argument for argument in arguments if not _MESH_SETTING.match(argument)]
+    converses = chat and not given and not file and _at_a_terminal()
+    if converses:
+        require_streamable(chosen)
+    placed = [] if converses else _read_prompts(given, file)
     stored = open_model(model)
     tokenizer = stored.tokenizer()
-    _refuse_what_cannot_fit(stored.config, tokenizer, placed, chosen.max_new_tokens)
+    opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
+    if chat:
+        encoder = chat_encoder(stored.config, tokenizer, chat_template, special_tokens)
+        tokenizer = encoder.tokenizer
+        turns = [_Prompt("The first turn", "Hello")] if converses else placed
+        conversations = _as_conversations(stored.config, encoder, opening, turns, chosen.max_new_tokens)
+    else:
+        _refuse_what_cannot_fit(stored.config, tokenizer, placed, chosen.max_new_tokens)
     prompts = [prompt.text for prompt in placed]
     language_model = load_opened(stored, tokenizer, mesh, precision)
     if language_model.step is not None and is_leader():
         terminal.note(f"The weights are those of step {language_model.step:,}.")
-    write = language_model.fill_blanks if fill_blanks else language_model.generate
+    if converses:
+        converse(Dialogue(language_model, encoder, opening, chosen), as_json)
+        return
     with terminal.progress_bar() as bar:
         task = bar.add_task("Generating", total=len(prompts))
-        texts = write(prompts, on_progress=lambda done: bar.update(task, completed=done), **options)
+
+        def on_progress(done: int) -> None:
+            bar.update(task, completed=done)
+
+        if chat:
+            texts = language_model.chat(
+                conversations, special_tokens=special_tokens, on_progress=on_progress, **options
+            )
+        else:
+            write = language_model.fill_blanks if fill_blanks else language_model.generate
+            texts = write(prompts, on_progress=on_progress, **options)
     if is_leader():
         for prompt, text in zip(prompts, texts, strict=True):
             print(json.dumps({"prompt": prompt, "text": text}) if as_json else terminal.printable(text))
+
+
+def _at_a_terminal() -> bool:
+    import jax
+
+    return sys.stdin.isatty() and jax.process_count() == 1
+
+
+def _as_conversations(
+    config: "ModelConfig",
+    encoder: "ChatEncoder",
+    opening: list[Message],
+    turns: list[_Prompt],
+    max_new_tokens: int | None,
+) -> list[list[Message]]:
+    """One for each turn. Refuses what the template or the model cannot take, before the wait for the weights."""
+    from llm_jax.inference.chat import encode_chats
+
+    conversations = [[*opening, {"role": "user", "content": turn.text}] for turn in turns]
+    try:
+        encode_chats(config, encoder, conversations, max_new_tokens)
+    except ConversationError as error:
+        raise UserError(f"{turns[error.index].place}: {error}") from None
+    return conversations
 
 
 def _refuse_what_cannot_fit(

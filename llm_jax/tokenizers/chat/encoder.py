@@ -82,7 +82,7 @@ class ChatEncoder:
         tokenizer = self.tokenizer
         specials = [(number, token.content, token.lstrip, token.rstrip) for number, token in tokenizer.specials.items()]
         vocabulary = [tokenizer.fingerprint, specials, tokenizer.sentinel_ids, sorted(tokenizer.stop_ids)]
-        parts = [vocabulary, self._template, self.encoder_decoder, self.special_tokens]
+        parts = [vocabulary, tokenizer.usage.prepend_scheme, self._template, self.encoder_decoder, self.special_tokens]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
     @property

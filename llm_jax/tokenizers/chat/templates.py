@@ -1,6 +1,7 @@
 """Chooses a chat template: the one that the user names, else the model's own, else `plain`."""
 
 import datetime
+import functools
 from collections.abc import Callable
 
 from llm_jax import storage, terminal
@@ -68,11 +69,16 @@ def with_chat_template(tokenizer: Tokenizer, name: str | None = None, *, encoder
     if encoder_decoder:  # Its answers end in EOS.
         return tokenizer
     if not closing_ids:
-        terminal.warn(
-            "The chat template does not end the assistant's turn with a special token of this tokenizer, so nothing "
-            "teaches a model to stop there. End the turn with {{ eos_token }}, or name another template, such as plain."
-        )
+        _warn_of_no_closing_token(templates[DEFAULT_TEMPLATE])
     return tokenizer.with_stop_ids([*tokenizer.stop_ids, *closing_ids])
+
+
+@functools.cache  # once for each template
+def _warn_of_no_closing_token(template: str) -> None:
+    terminal.warn(
+        "The chat template does not end the assistant's turn with a special token of this tokenizer, so an answer may "
+        "not stop there. End the turn with {{ eos_token }}, or name another template, such as plain."
+    )
 
 
 def _named(name: str, tokenizer: Tokenizer, encoder_decoder: bool) -> str:

@@ -45,8 +45,10 @@ def find_frame(render: Render, special_token: re.Pattern[str]) -> Frame:
             continue
         prompt = _after(texts[0], first)
         gaps = [_after(texts[2], first + offset) for offset in range(4)]
-        if prompt is None or None in gaps:
-            continue
+        if prompt is None or None in gaps:  # The template does not let the marks through.
+            has_its_prompt = texts[2].startswith(texts[0])
+            closing = special_token.search(texts[2], len(texts[0])) if has_its_prompt else None
+            return Frame(closing_tokens=(closing[0],) if closing else ())
         before, after_earlier, _, after_last = (gap or "" for gap in gaps)
         lead = before.removeprefix(prompt) if before.startswith(prompt) else ""
         lacks_generation_prompt = texts[0] == texts[1] and lead.strip()

@@ -1,0 +1,248 @@
+import json
+import os
+import pty
+import re
+import select
+import signal
+import subprocess
+import sys
+
+import jax
+import pytest
+
+import llm_jax
+from llm_jax import UserError
+from llm_jax.inference import streaming
+from llm_jax.inference.chat import chat_encoder
+from llm_jax.inference.dialogue import Dialogue, whole_characters
+from llm_jax.inference.options import Options
+from llm_jax.inference.prompts import encode_prompts
+from llm_jax.interchange.hf_export import export
+from llm_jax.tokenizers.tokenizer import load_tokenizer
+from tests.chat_templates import MISTRAL, TAGGED, turns, write_tokenizer
+from tests.tiny_models import byte_tokenizer, mesh_of, random_params, tiny_config, tiny_model
+
+STOP_IDS = (200, 1, 77)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("chat")
+    settings = {"model_max_length": 150, "additional_special_tokens": ["<|eot_id|>"]}
+    tokenizer = load_tokenizer(write_tokenizer(root / "tokenizer", TAGGED, **settings))
+    config = tiny_config("llama", num_layers=1)
+    export(config, lambda: random_params(config, mesh_of()), tokenizer, STOP_IDS, root / "model")
+    return root / "model"
+
+
+@pytest.fixture(scope="module")
+def lm(folder):
+    return llm_jax.load(folder, mesh_of())
+
+
+def test_an_answer_is_the_text_after_the_rendered_prompt(lm, tmp_path):
+    prompt = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    (ids,) = encode_prompts(lm.config, lm.tokenizer, [prompt])
+    assert len(ids) == 3 + len("user\nHi\nassistant\n")
+    (written,) = lm.generate_ids([ids], max_new_tokens=8)
+    assert lm.chat([turns("Hi")], max_new_tokens=8) == lm.generate([prompt], max_new_tokens=8)
+    assert lm.chat([turns("Hi")], max_new_tokens=8) == [lm.tokenizer.decode(written)] != [""]
+
+    (tmp_path / "mine.jinja").write_text(MISTRAL)
+    named = lm.chat([turns("Hello there, you")], chat_template=tmp_path / "mine.jinja", max_new_tokens=8)
+    assert named == lm.generate(["<s>[INST] Hello there, you[/INST]"], max_new_tokens=8)
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1.0}, {"beams": 2}], ids=str)
+def test_the_templates_closing_token_stops_an_answer(options, lm):
+    """The model writes it and nothing else, and its own settings do not name it."""
+    closing = lm.tokenizer.special_ids["<|im_end|>"]
+    assert closing not in lm.stop_ids
+    params = jax.tree.map(lambda leaf: leaf * 0, lm.current_params())
+    params["embedding"]["table"] += 1
+    params["decoder"]["norm"]["scale"] += 1
+    params["output"]["table"] = params["output"]["table"].at[closing].set(1)
+    closes, lengths = lm.replace(params=params), []
+    generate_ids = closes.generate_ids
+
+    def record(*arguments, **keywords):
+        texts = generate_ids(*arguments, **keywords)
+        lengths.extend(map(len, texts))
+        return texts
+
+    closes.generate_ids = record
+    assert closes.chat([turns("Hi")], max_new_tokens=8, **options) == [""]
+    assert lengths == [1]
+
+
+def test_refusals(lm):
+    refused = {
+        "even for one": turns("Hi"),
+        r"conversations\[1\]: Turn 1: Unknown role 'human'": [turns("a"), [{"role": "human", "content": "a"}]],
+        r"conversations\[0\]: A prompt has 219 tokens": [turns("a" * 200)],
+        r"conversations\[0\]: The conversation has 1,000,000 characters": [turns("a" * 10**6)],
+    }
+    for message, conversations in refused.items():
+        with pytest.raises(UserError, match=message):
+            lm.chat(conversations)
+    assert lm.chat([]) == []
+
+
+def test_a_prompt_gets_no_second_eos():
+    config, tokenizer = tiny_config("t5"), byte_tokenizer(True)
+    sentinel = tokenizer.sentinel_ids[0]
+    rows = encode_prompts(config, tokenizer, ["a</s>b", "a</s>", "a<extra_id_0>"])
+    assert rows == [[100, 1, 101, 1], [100, 1], [100, sentinel, 1]]
+
+
+def assert_kept(model, original):
+    assert model.stop_ids == STOP_IDS
+    assert model.tokenizer.chat_template == TAGGED
+    assert model.tokenizer.usage.model_max_length == 150
+    assert model.tokenizer.usage.listed_tokens == ("<|eot_id|>",)
+    assert model.tokenizer.special_ids == original.tokenizer.special_ids
+
+
+def test_saving_and_exporting_keep_the_template_and_the_stop_ids(lm, tmp_path):
+    lm.save(tmp_path / "saved")
+    llm_jax.export(tmp_path / "saved", tmp_path / "exported")
+    for name in ("saved", "exported"):
+        assert_kept(llm_jax.load(tmp_path / name, mesh_of()), lm)
+
+
+@pytest.mark.slow
+def test_training_keeps_the_template_and_the_stop_ids(folder, lm, tmp_path):
+    (tmp_path / "text.txt").write_text("All work and no play.\n" * 500)
+    data = f"data.train={tmp_path}/text.txt"
+    settings = ["llama/tiny", data, f"init_from={folder}", "batch_size=8", "length=16", "eval.batches=1"]
+    assert_kept(llm_jax.train(*settings, "steps=1", f"run_dir={tmp_path}/run"), lm)
+    assert_kept(llm_jax.train(*settings, "steps=2", f"run_dir={tmp_path}/run"), lm)
+    llm_jax.train(tmp_path / "run/config.yaml", "steps=3", f"fork_from={tmp_path}/run", f"run_dir={tmp_path}/fork")
+    assert_kept(llm_jax.load(tmp_path / "fork", mesh_of()), lm)
+    llm_jax.export(tmp_path / "fork", tmp_path / "exported")
+    assert json.loads((tmp_path / "exported/generation_config.json").read_text())["eos_token_id"] == list(STOP_IDS)
+
+
+DYNAMIC_ROPE = {"rope_scaling": {"name": "dynamic", "factor": 4.0, "original_length": 32}}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "mesh", "options"),
+    [
+        ("gpt3", {}, {}, {"temperature": 1.0, "seed": 3}),
+        pytest.param("mistral", {}, {"data": 2, "tensor": 2}, {}, marks=pytest.mark.slow),
+        pytest.param("t5", {}, {}, {}, marks=pytest.mark.slow),
+        pytest.param("llama", {"prefix_lm": True, "num_layers": 2}, {}, {}, marks=pytest.mark.slow),
+        pytest.param("llama", DYNAMIC_ROPE, {}, {}, marks=pytest.mark.slow),
+    ],
+)
+def test_streaming_equals_generating_and_compiles_only_at_first(family, changes, mesh, options):
+    model = tiny_model(tiny_config(family, **changes), mesh_of(**mesh))
+    model.stop_ids = ()
+    writer, chosen = model.writer(), Options.parse(options)
+    first = list(range(5, 135))
+    written = list(writer.write(first, 6, chosen))
+    assert [written] == model.generate_ids([first], max_new_tokens=6, **options)
+    programs = streaming._extend._cache_size()
+    # One goes on from the cache up to the model's length, one parts from it, and one is all in it.
+    for prompt in (first + written + [9] * 50, first[:70] + [7] * 60, first[:70] + [7] * 59):
+        assert [list(writer.write(prompt, 6, chosen))] == model.generate_ids([prompt], max_new_tokens=6, **options)
+    assert streaming._extend._cache_size() == programs
+
+
+def test_a_character_is_shown_once_it_is_whole():
+    tokenizer = byte_tokenizer()
+    ids = [byte + 3 for byte in "a😀é".encode() + b"\xffb\xe2"]
+    assert list(whole_characters(tokenizer, ids)) == ["a", "", "", "", "😀", "", "é", "", "\ufffdb", "", "\ufffd"]
+
+
+def test_a_dialogue_drops_its_oldest_exchanges_openly(lm, capsys):
+    opening = turns(system="Be brief.")
+    dialogue = Dialogue(lm, chat_encoder(lm.config, lm.tokenizer, None), opening, Options(max_new_tokens=4))
+    questions = ["a" * 30, "b" * 30, "c" * 30]
+    for question in questions:
+        assert "dropped" not in capsys.readouterr().err
+        answer = "".join(dialogue.answer(question))
+    assert "at most 192 tokens, so the oldest exchange is dropped" in capsys.readouterr().err
+    assert [turn["content"] for turn in dialogue.history[::2]] == questions[1:]
+    assert [answer] == lm.chat([opening + dialogue.history[:-1]], max_new_tokens=4)
+    with pytest.raises(UserError, match="Shorten"):
+        list(dialogue.answer("d" * 200))
+    assert len(dialogue.history) == 4
+
+
+def test_the_command(command, folder, lm):
+    arguments = ["generate", folder, "Hi", "--max-new-tokens", 8, "--json"]
+    status, output, errors = command(*arguments, "--chat", "--system", "Be brief.")
+    assert status == 0, errors
+    assert [json.loads(output)["text"]] == lm.chat([turns("Hi", system="Be brief.")], max_new_tokens=8)
+    refused = {
+        "Add --chat": ["--system", "a"],
+        "not both": ["--chat", "--fill-blanks"],
+        "Prompt 2: A prompt has 219 tokens": ["a" * 200, "--chat"],
+        "Did you mean 'plain'": ["--chat", "--chat-template", "plane"],
+    }
+    for message, more in refused.items():
+        status, _, errors = command(*arguments, *more)
+        assert status == 2 and message in errors
+
+
+# The command, with its terminal as the one that sends it Ctrl-C, and an answer that waits after its first token for one.
+_AT_A_TERMINAL = """
+import fcntl, signal, sys, termios, time
+from llm_jax.cli.main import main
+from llm_jax.inference.dialogue import Dialogue
+
+fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+answer = Dialogue.answer
+
+def waiting(self, question):
+    for piece in answer(self, question):
+        if question == "wait":
+            handler = signal.getsignal(signal.SIGINT)
+            print("[waiting]", flush=True)
+            while signal.getsignal(signal.SIGINT) is handler:
+                time.sleep(0.01)
+        yield piece
+
+Dialogue.answer = waiting
+main(sys.argv[1:])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("last_key", "status"), [("\x04", 0), ("\x03", 128 + signal.SIGINT)])
+def test_a_conversation_at_a_terminal(last_key, status, folder, lm):
+    ours, theirs = pty.openpty()
+    arguments = [sys.executable, "-c", _AT_A_TERMINAL, "generate", folder, "--chat", "--max-new-tokens", "8"]
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "TERM": "dumb"}
+    streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
+
+    def type_and_read(keys, until):
+        os.write(ours, keys.encode())
+        seen = b""
+        while not re.search(until.encode(), seen):
+            assert select.select([ours], [], [], 300)[0], seen
+            seen += os.read(ours, 4096)
+        return seen.decode().replace("\r\n", "\n")
+
+    with subprocess.Popen(arguments, env=environment, start_new_session=True, **streams) as process:
+        try:
+            prompt = r"\n> $"
+            assert "Ctrl-D" in type_and_read("", prompt)
+            if status == 0:
+                history = turns("Grüße")
+                for following in ("More", "wait"):
+                    (expected,) = lm.chat([history], max_new_tokens=8)
+                    shown = type_and_read(history[-1]["content"] + "\n", prompt)
+                    assert f"\n{llm_jax.terminal.printable(expected)}\n" in shown
+                    history += turns("", expected, following)[1:]
+                type_and_read("wait\n", r"\[waiting\]")
+                assert "Stopped." in type_and_read("\x03", prompt)
+                assert "Error: A prompt has" in type_and_read("a" * 200 + "\n", r"Shorten it\.\s+> $")
+            os.write(ours, last_key.encode())
+            assert process.wait(300) in (status, 128 - status)
+        finally:
+            process.kill()
+            os.close(ours)
+            os.close(theirs)
