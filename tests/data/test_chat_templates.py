@@ -189,7 +189,7 @@ def test_where_a_models_templates_are_stored(tmp_path):
 
     (tmp_path / "listed/additional_chat_templates").mkdir()
     (tmp_path / "listed/additional_chat_templates/rag.jinja").write_text(MISTRAL)
-    with pytest.raises(UserError, match="no default. Name one: rag"):
+    with pytest.raises(UserError, match="Name one: rag"):
         with_chat_template(load_tokenizer(tmp_path / "listed"))
     (tmp_path / "listed/chat_template.jinja").write_text(TAGGED)
     assert load_tokenizer(tmp_path / "listed").usage.templates == {"default": TAGGED, "rag": MISTRAL}

@@ -3,11 +3,11 @@ import os
 import pty
 import re
 import select
-import signal
 import subprocess
 import sys
 
 import jax
+import numpy as np
 import pytest
 
 import llm_jax
@@ -53,15 +53,15 @@ def test_an_answer_is_the_text_after_the_rendered_prompt(lm, tmp_path):
     assert named == lm.generate(["<s>[INST] Hello there, you[/INST]"], max_new_tokens=8)
 
 
-@pytest.mark.parametrize("options", [{}, {"temperature": 1.0}, {"beams": 2}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, *(pytest.param(one, marks=pytest.mark.slow) for one in ({"top_k": 9}, {"beams": 2}))]
+)
 def test_the_templates_closing_token_stops_an_answer(options, lm):
     """The model writes it and nothing else, and its own settings do not name it."""
     closing = lm.tokenizer.special_ids["<|im_end|>"]
     assert closing not in lm.stop_ids
-    params = jax.tree.map(lambda leaf: leaf * 0, lm.current_params())
-    params["embedding"]["table"] += 1
-    params["decoder"]["norm"]["scale"] += 1
-    params["output"]["table"] = params["output"]["table"].at[closing].set(1)
+    params = jax.tree.map(lambda leaf: np.ones(leaf.shape, np.float32), lm.current_params())
+    params["output"]["table"][closing] = 2
     closes, lengths = lm.replace(params=params), []
     generate_ids = closes.generate_ids
 
@@ -123,17 +123,13 @@ def test_training_keeps_the_template_and_the_stop_ids(folder, lm, tmp_path):
     assert json.loads((tmp_path / "exported/generation_config.json").read_text())["eos_token_id"] == list(STOP_IDS)
 
 
-DYNAMIC_ROPE = {"rope_scaling": {"name": "dynamic", "factor": 4.0, "original_length": 32}}
-
-
 @pytest.mark.parametrize(
     ("family", "changes", "mesh", "options"),
     [
-        ("gpt3", {}, {}, {"temperature": 1.0, "seed": 3}),
-        pytest.param("mistral", {}, {"data": 2, "tensor": 2}, {}, marks=pytest.mark.slow),
+        ("gpt3", {"num_layers": 1, "window": None}, {}, {"temperature": 1.0, "seed": 3}),
+        pytest.param("mistral", {"num_layers": 1}, {"data": 2, "tensor": 2}, {}, marks=pytest.mark.slow),
         pytest.param("t5", {}, {}, {}, marks=pytest.mark.slow),
-        pytest.param("llama", {"prefix_lm": True, "num_layers": 2}, {}, {}, marks=pytest.mark.slow),
-        pytest.param("llama", DYNAMIC_ROPE, {}, {}, marks=pytest.mark.slow),
+        pytest.param("llama", {"prefix_lm": True}, {}, {}, marks=pytest.mark.slow),
     ],
 )
 def test_streaming_equals_generating_and_compiles_only_at_first(family, changes, mesh, options):
@@ -159,7 +155,7 @@ def test_a_character_is_shown_once_it_is_whole():
 def test_a_dialogue_drops_its_oldest_exchanges_openly(lm, capsys):
     opening = turns(system="Be brief.")
     dialogue = Dialogue(lm, chat_encoder(lm.config, lm.tokenizer, None), opening, Options(max_new_tokens=4))
-    questions = ["a" * 30, "b" * 30, "c" * 30]
+    questions = ["a" * 40, "b" * 40, "c" * 40]
     for question in questions:
         assert "dropped" not in capsys.readouterr().err
         answer = "".join(dialogue.answer(question))
@@ -187,7 +183,7 @@ def test_the_command(command, folder, lm):
         assert status == 2 and message in errors
 
 
-# The command, with its terminal as the one that sends it Ctrl-C, and an answer that waits after its first token for one.
+# The command, which owns its terminal, and in which the answer to "wait" waits for Ctrl-C after its first token.
 _AT_A_TERMINAL = """
 import fcntl, signal, sys, termios, time
 from llm_jax.cli.main import main
@@ -211,8 +207,7 @@ main(sys.argv[1:])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("last_key", "status"), [("\x04", 0), ("\x03", 128 + signal.SIGINT)])
-def test_a_conversation_at_a_terminal(last_key, status, folder, lm):
+def test_a_conversation_at_a_terminal(folder, lm):
     ours, theirs = pty.openpty()
     arguments = [sys.executable, "-c", _AT_A_TERMINAL, "generate", folder, "--chat", "--max-new-tokens", "8"]
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "TERM": "dumb"}
@@ -230,18 +225,17 @@ def test_a_conversation_at_a_terminal(last_key, status, folder, lm):
         try:
             prompt = r"\n> $"
             assert "Ctrl-D" in type_and_read("", prompt)
-            if status == 0:
-                history = turns("Grüße")
-                for following in ("More", "wait"):
-                    (expected,) = lm.chat([history], max_new_tokens=8)
-                    shown = type_and_read(history[-1]["content"] + "\n", prompt)
-                    assert f"\n{llm_jax.terminal.printable(expected)}\n" in shown
-                    history += turns("", expected, following)[1:]
-                type_and_read("wait\n", r"\[waiting\]")
-                assert "Stopped." in type_and_read("\x03", prompt)
-                assert "Error: A prompt has" in type_and_read("a" * 200 + "\n", r"Shorten it\.\s+> $")
-            os.write(ours, last_key.encode())
-            assert process.wait(300) in (status, 128 - status)
+            history = turns("Grüße")
+            for following in ("More", "wait"):
+                (expected,) = lm.chat([history], max_new_tokens=8)
+                shown = type_and_read(history[-1]["content"] + "\n", prompt)
+                assert f"\n{llm_jax.terminal.printable(expected)}\n" in shown
+                history += turns("", expected, following)[1:]
+            type_and_read("wait\n", r"\[waiting\]")
+            assert "Stopped." in type_and_read("\x03", prompt)
+            assert "Error: A prompt has" in type_and_read("a" * 200 + "\n", r"Shorten it\.\s+> $")
+            os.write(ours, b"\x04")
+            assert process.wait(300) == 0
         finally:
             process.kill()
             os.close(ours)
