@@ -19,8 +19,9 @@ def counterpart_of(config: ModelConfig) -> Counterpart:
     """By the model's blocks: the same parameters in another block would be another model."""
     decoder = set(config.decoder_blocks)
     encoder = set(config.encoder_blocks) if config.encoder_decoder else {None}
-    for counterpart in COUNTERPARTS.values():
-        if decoder == {counterpart.block} and encoder == {counterpart.encoder_block} and counterpart.suits(config):
+    for counterpart in sorted(COUNTERPARTS.values(), key=lambda each: not each.sparse):  # Those suit no dense model.
+        has_blocks = decoder <= {counterpart.block, *counterpart.same_blocks} and encoder == {counterpart.encoder_block}
+        if has_blocks and counterpart.suits(config):
             return counterpart
     blocks = ", ".join(sorted(name for name in (*encoder, *decoder) if name))
     raise UserError(

@@ -55,7 +55,7 @@ def _arrays(config: ModelConfig, listed: list[Tensor], params: Params) -> Iterat
     theirs = as_in_transformers(config)
     leaves, shapes = traverse_util.flatten_dict(params, sep="/"), parameter_shapes(theirs)
 
-    def fetch(path: str, layer: int | None) -> np.ndarray:
+    def fetch(path: str, layer: tuple[int, ...] | None) -> np.ndarray:
         if path not in leaves:  # A bias that transformers' class cannot do without.
             return np.zeros(shapes[path][-1], np.float32)
         value = leaves[path] if layer is None else _take_layer(leaves[path], layer)
@@ -70,7 +70,7 @@ def _arrays(config: ModelConfig, listed: list[Tensor], params: Params) -> Iterat
 
 
 @jax.jit
-def _take_layer(stack: jax.Array, layer: int) -> jax.Array:
+def _take_layer(stack: jax.Array, layer: tuple[int, ...]) -> jax.Array:
     return stack[layer]
 
 
