@@ -4,11 +4,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+_TAKEN_AS_ZERO = 2.0**-100
+
 
 def checksums_and_finite(arrays: list[jax.Array]) -> tuple[list[int], list[bool]]:
     """Each array's checksum, and whether it is finite."""
     checksums, not_finite = np.asarray(_check_all(arrays)).T
     return checksums.tolist(), (not_finite == 0).tolist()
+
+
+def rounded_checksums(arrays: list[jax.Array]) -> list[int]:
+    """Those of the arrays in bfloat16, so the same whether they are held in that or in float32."""
+    return np.asarray(_check_all_rounded(arrays))[:, 0].tolist()
 
 
 def _fmix32(bits: jax.Array) -> jax.Array:
@@ -28,6 +35,13 @@ def _bits(array: jax.Array) -> jax.Array:
 @jax.jit
 def _check_all(arrays: list[jax.Array]) -> jax.Array:
     return jnp.array([_check_one(array) for array in arrays])
+
+
+@jax.jit
+def _check_all_rounded(arrays: list[jax.Array]) -> jax.Array:
+    rounded = [array.astype(jnp.bfloat16) for array in arrays]
+    # Chips differ in whether a cast keeps the smallest values.
+    return _check_all([jnp.where(jnp.abs(array) < _TAKEN_AS_ZERO, 0, array) for array in rounded])
 
 
 @jax.jit  # So that it is traced once for each shape.

@@ -23,6 +23,7 @@ from llm_jax.tokenizers.tokenizer import Tokenizer
 FORMAT_VERSION = 1
 # Beside the recipe's keys.
 OWN_KEYS = (
+    "base",
     "checksum",
     "format_version",
     "fingerprints",
@@ -49,6 +50,7 @@ class Run:
         self.checkpoints_folder = self.path / "checkpoints"
         self.metrics_file = self.path / "metrics.jsonl"
         self.events_folder = self.path / "events"
+        self.base_folder = self.path / "frozen_base"  # for frozen weights that are stored nowhere else
         self.lock_file = self.path / ".lock"
         self.held_claim = storage.Claim()  # Each write confirms it first.
         self._checkpoints = storage.WholeFolders(self.checkpoints_folder, SUMMARY_FILE)
@@ -89,7 +91,7 @@ class Run:
             yield
 
     def _refuse_foreign_files(self) -> None:
-        ours = (self.config_file, self.tokenizer_folder, self.metrics_file, self.events_folder)
+        ours = (self.config_file, self.tokenizer_folder, self.metrics_file, self.events_folder, self.base_folder)
         taken = [path for path in ours if path.is_file() or (path.is_dir() and any(path.iterdir()))]
         if self.checkpoints_folder.is_file() or not self._checkpoints.is_empty():
             taken.append(self.checkpoints_folder)

@@ -1,15 +1,12 @@
 """Any MODEL behind one interface: a run or one of its checkpoints, a saved model, or one from T5X or Hugging Face."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
 
 from llm_jax import hub
 from llm_jax.errors import UserError
@@ -17,54 +14,17 @@ from llm_jax.interchange import hf_config, hf_import
 from llm_jax.interchange.hf_generation import read_generation_config
 from llm_jax.interchange.t5x.checkpoint import T5XCheckpoint
 from llm_jax.interchange.t5x.files import locate_t5x
-from llm_jax.models.build import annotated_params
 from llm_jax.models.config import ModelConfig
 from llm_jax.models.transformer import Params
 from llm_jax.runs.address import Address, find_address
+from llm_jax.runs.base import ADAPTER_CONFIG, read_merged, split_pair
+from llm_jax.runs.model_handle import Opener, StoredModel
 from llm_jax.runs.saved_model import SavedModel
-from llm_jax.sharding.axes import place
 from llm_jax.sharding.memory import bytes_per_device, require_room
 from llm_jax.storage import AnyPath
-from llm_jax.tokenizers.tokenizer import Tokenizer, load_tokenizer
+from llm_jax.tokenizers.tokenizer import load_tokenizer
 
-
-@dataclasses.dataclass
-class StoredModel:
-    """Holds only the config. The tokenizer and the weights are fetched when asked for."""
-
-    name: str
-    config: ModelConfig
-    stop_ids: tuple[int, ...]  # what ends a text by the model's own settings; empty leaves it to the tokenizer
-    _read_params: Callable[[Params], Params]
-    generation_rules: tuple[str, ...] = ()  # that its files ask for, and we lack
-    dropout_rates: tuple[str, ...] = ()  # the same
-    trained_length: int | None = None  # of a run's rows
-    loaded_tokenizer: Tokenizer | None = None  # of a model in memory
-    step: int | None = None  # of training, if it is known. Final once the weights are read: the newest may be damaged.
-    find_tokenizer: Callable[[], Tokenizer] | None = None  # for a format that stores none
-
-    def tokenizer(self) -> Tokenizer:
-        find = self.find_tokenizer or functools.partial(load_tokenizer, self.name)
-        tokenizer = self.loaded_tokenizer or find()
-        if tokenizer.vocab_size > self.config.vocab_size:
-            raise UserError(
-                f"The tokenizer of {self.name} has {tokenizer.vocab_size:,} tokens, but the model has only "
-                f"{self.config.vocab_size:,}. Put the model's own tokenizer in the folder."
-            )
-        return tokenizer
-
-    def params(self, mesh: Mesh, dtype: Any = jnp.float32) -> Params:
-        """Sharded on `mesh`. Only the layers' matrices take `dtype`; norms, biases and tables stay in float32."""
-
-        def cast(path: Any, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            return leaf.update(dtype=dtype) if path[-1].key == "kernel" else leaf
-
-        abstract = jax.tree.map_with_path(cast, place(annotated_params(self.config), mesh))
-        require_room(f"The model {self.name}", bytes_per_device(abstract), mesh)
-        with jax.set_mesh(mesh):
-            return self._read_params(abstract)
-
-
+_MOST_BASES = 32
 IN_MEMORY = "<model in memory"  # starts the name of one
 _in_memory: dict[str, StoredModel] = {}
 
@@ -80,27 +40,57 @@ def register_in_memory(model: StoredModel) -> Iterator[None]:
 
 
 def open_model(model: str | Path) -> StoredModel:
-    name = str(model)
+    return _open(str(model), depth=0)
+
+
+def _open(name: str, depth: int) -> StoredModel:
+    """`depth` counts the models that rest on this one."""
+    if depth > _MOST_BASES:
+        raise UserError(f"{name} is its own base, or ends a chain of more than {_MOST_BASES} bases.")
+    open_base = functools.partial(_open, depth=depth + 1)
     if name in _in_memory:
         return _in_memory[name]
     if name.startswith(IN_MEMORY):
         raise UserError("This recipe starts from a model that was in memory. Give it again: train(..., init_from=lm).")
+    if pair := split_pair(name):
+        return _open_on(pair.base, pair.tuned, open_base)
     if address := find_address(name):
-        return _open_run(address)
+        return _open_run(address, open_base)
     if SavedModel(name).exists():
         return _open_saved(SavedModel(name))
     if path := locate_t5x(name):
         t5x = T5XCheckpoint(path)
         return StoredModel(name, t5x.config, (), t5x.read_params, step=t5x.step, find_tokenizer=t5x.tokenizer)
-    return _open_hugging_face(name)
+    folder = hub.locate(name, ["config.json", "generation_config.json", ADAPTER_CONFIG])
+    if (folder / ADAPTER_CONFIG).is_file():
+        # As in transformers, a model that lies beside the adapter is its base.
+        base = _open_hugging_face(name, folder) if (folder / "config.json").is_file() else None
+        return _open_adapter(name, open_base, base)
+    return _open_hugging_face(name, folder)
 
 
-def _open_run(address: Address) -> StoredModel:
+def _open_on(base: str, tuned: str, open_base: Opener) -> StoredModel:
+    address = find_address(tuned)
+    model = _open_run(address, open_base, base) if address else _open_adapter(tuned, open_base, open_base(base))
+    model.find_tokenizer = model.find_tokenizer or functools.partial(load_tokenizer, tuned)
+    model.name = f"{base}+{model.name}"
+    return model
+
+
+def _open_adapter(name: str, open_base: Opener, base: StoredModel | None) -> StoredModel:
+    from llm_jax.runs.peft_model import open_adapter
+
+    return open_adapter(name, open_base, base)
+
+
+def _open_run(address: Address, open_base: Opener, moved_base: str | None = None) -> StoredModel:
     run, chosen_step = address.run, address.step()
     recipe = run.read_config()
     config = ModelConfig.parse(recipe.get("model"), f"{run}: model")
+    if moved_base and "base" not in recipe:
+        raise UserError(f"{run} holds all its weights, and so takes no base. Name it alone.")
 
-    def read_params(abstract: Params) -> Params:
+    def read_checkpoint(abstract: Params) -> Params:
         from llm_jax.runs.restoring import restore, restore_step  # TensorStore is slow to import.
 
         if not run.tokenizer_is_whole():
@@ -112,7 +102,11 @@ def _open_run(address: Address) -> StoredModel:
         model.step, trees = restore(run, {"params": abstract})
         return trees["params"]
 
-    read = _through_float32(run.path, read_params)
+    def read_with_base(abstract: Params) -> Params:
+        params, model.content = read_merged(run, read_checkpoint, abstract, open_base, moved_base)
+        return params
+
+    read = read_with_base if "base" in recipe else _through_float32(run.path, read_checkpoint)
     step = chosen_step or max(run.saved_steps(), default=None)
     model = StoredModel(str(address), config, (), read, trained_length=recipe.get("length"), step=step)
     return model
@@ -147,8 +141,7 @@ def _convert(value: jax.Array, wanted: jax.ShapeDtypeStruct) -> jax.Array:
     return converted
 
 
-def _open_hugging_face(model: str) -> StoredModel:
-    folder = hub.locate(model, ["config.json", "generation_config.json"])
+def _open_hugging_face(model: str, folder: AnyPath) -> StoredModel:
     if not (folder / "config.json").is_file():
         raise UserError(
             f"{model} is not a model: it has no config.json, no run's config.yaml and no saved model's model.yaml."

@@ -14,6 +14,7 @@ _RATE_DROP = 1.1  # A smaller one is not worth a warning.
 _OWN = ("fork_from", "init_from")
 _DECIDE_THE_BATCHES = ("objective.", "batch_size", "length", "seed", "fingerprints.data")
 _FIXED = ("optimizer.name", "data.tokenizer")  # The model's shape is checked by its weights.
+_DECIDE_WHAT_IS_TRAINED = ("lora.", "freeze")
 
 
 class Parent(NamedTuple):
@@ -49,6 +50,12 @@ def check_fork(parent: Parent, recipe: Recipe, fingerprints: dict[str, str]) -> 
     """Unlike a resumed run, a fork may take other data, as one does to anneal on a better mixture."""
     changes = {key: text for key, text in differences(parent.config, recipe, fingerprints).items() if key not in _OWN}
     refused = [key for key in changes if key in _FIXED]
+    other_weights = [text for key, text in changes.items() if key.startswith(_DECIDE_WHAT_IS_TRAINED)]
+    if other_weights:
+        raise UserError(
+            f"A fork trains the same weights as {parent}, but this changes {'; '.join(other_weights)}. "
+            "Undo that, or take only its weights with init_from."
+        )
     if "optimizer.name" in refused:
         stored_recipe(parent.config, str(parent)).optimizer.check_trainable()
     if refused:

@@ -4,35 +4,48 @@ from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 
+from llm_jax.runs.base import Base
 from llm_jax.runs.metrics import tokens_seen
 from llm_jax.runs.restoring import restore, restore_step
 from llm_jax.runs.run import Run
 from llm_jax.runs.stored_model import open_model
 from llm_jax.training.fork import Parent
+from llm_jax.training.frozen_base import abstract_base, new_base, read_frozen
 from llm_jax.training.recipes.recipe import Recipe
-from llm_jax.training.state import State, abstract_state, initial_state
+from llm_jax.training.state import FROZEN, State, abstract_state, changing_part, initial_state, new_model
 
 
 class Start(NamedTuple):
     step: int  # updates that are done
     state: State
     origin: dict[str, Any] | None  # the `model` and its `step` that the run first started from; None if not recorded
+    base: Base | None = None  # where its frozen weights come from
 
 
 def resume(recipe: Recipe, run: Run, mesh: Mesh, stored: dict[str, Any]) -> Start:
-    step, state = restore(run, abstract_state(recipe, mesh))
-    return Start(step, state, stored.get("started_from"))
+    step, state = restore(run, changing_part(abstract_state(recipe, mesh)))
+    start = Start(step, state, stored.get("started_from"))
+    has_moved = recipe.init_from != stored.get("init_from")
+    return _with_frozen(start, recipe, mesh, run, recipe.init_from if has_moved else None)
 
 
 def fork(recipe: Recipe, mesh: Mesh, parent: Parent) -> Start:
-    state = restore_step(parent.run, parent.step, abstract_state(recipe, mesh))
+    state = restore_step(parent.run, parent.step, changing_part(abstract_state(recipe, mesh)))
     origin = {"model": str(parent.run), "step": parent.step, "tokens": tokens_seen(parent.config, parent.step)}
-    return Start(parent.step, state, origin)
+    return _with_frozen(Start(parent.step, state, origin), recipe, mesh, parent.run, recipe.init_from)
+
+
+def _with_frozen(start: Start, recipe: Recipe, mesh: Mesh, run: Run, moved_to: str | None) -> Start:
+    """A checkpoint of `run` holds only what was trained."""
+    if not recipe.freezes:
+        return start
+    frozen, base = read_frozen(recipe, mesh, run, moved_to)
+    return start._replace(state=start.state | {FROZEN: frozen}, base=base)
 
 
 def begin(recipe: Recipe, mesh: Mesh) -> Start:
-    if not recipe.init_from:
-        return Start(0, initial_state(recipe, mesh), {"model": None, "step": 0})
-    model = open_model(recipe.init_from)
-    state = initial_state(recipe, mesh, model.params(mesh))
-    return Start(0, state, {"model": model.name, "step": model.step})
+    model = open_model(recipe.init_from) if recipe.init_from else None
+    params = model.read(abstract_base(recipe, mesh)) if model else new_model(recipe, mesh)
+    origin = {"model": model.name, "step": model.step} if model else {"model": None, "step": 0}
+    base = new_base(recipe, model, params) if recipe.freezes else None
+    return Start(0, initial_state(recipe, mesh, params), origin, base)

@@ -8,6 +8,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from llm_jax.models.build import annotated_params, init_params
 from llm_jax.models.transformer import Params
+from llm_jax.runs.base import held_as
 from llm_jax.settings.overrides import merge
 from llm_jax.sharding.axes import place
 from llm_jax.training.execution import frozen_type
@@ -69,6 +70,7 @@ def _divided(recipe: Recipe, base: Params, abstract: State) -> State:
     return {"params": held_as(merge(trained, adapters), abstract["params"]), FROZEN: held_as(frozen, abstract[FROZEN])}
 
 
-def held_as(arrays: Any, abstract: Any) -> Any:
-    """An array that has its type and its layout already is not copied."""
-    return jax.tree.map(lambda array, leaf: jax.device_put(array.astype(leaf.dtype), leaf.sharding), arrays, abstract)
+def final_params(recipe: Recipe, state: State, mesh: Mesh) -> Params:
+    """A plain model's, with any adapters merged. It uses up the state's frozen weights."""
+    merged = recipe.partition.merge(state["params"], state.get(FROZEN, {}))
+    return jax.device_put(merged, shardings_of(place(annotated_params(recipe.model), mesh)))

@@ -93,11 +93,8 @@ def _summed_gradients(
     return gradients, jax.tree.map(jnp.sum, losses)
 
 
-def eval_step(
-    recipe: Recipe, execution: Execution, params: Params, batch: Arrays, frozen: Params | None = None
-) -> jax.Array:
+def eval_step(recipe: Recipe, execution: Execution, params: Params, batch: Arrays) -> jax.Array:
     """The batch's summed cross-entropy and its number of targets."""
-    params = recipe.partition.join(params, frozen or {})
     nats = functools.partial(summed_cross_entropy, build(recipe.model, execution), params)
     with exact_in_float32(execution.dtype):
         sums = jax.lax.map(nats, _microbatches(batch, recipe.microbatches))

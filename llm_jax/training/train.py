@@ -31,6 +31,7 @@ from llm_jax.training.auto.kernels import choose_kernels
 from llm_jax.training.compilation import compile_step
 from llm_jax.training.execution import compute_type
 from llm_jax.training.fork import Parent, check_fork, find_parent
+from llm_jax.training.frozen_base import describe_freezing, save_base_if_it_has_no_home
 from llm_jax.training.hooks.callback import OnStep
 from llm_jax.training.hooks.clocks.deadline import Deadline
 from llm_jax.training.hooks.evaluating import Evaluating
@@ -46,7 +47,7 @@ from llm_jax.training.recipes.recipe import Recipe
 from llm_jax.training.recipes.recipe_data import fit_vocabulary, open_training_data
 from llm_jax.training.recipes.resume import check_resumable, stored_recipe, warn_of_a_rate_jump
 from llm_jax.training.start import Start, begin, fork, resume
-from llm_jax.training.state import State
+from llm_jax.training.state import State, final_params
 
 if TYPE_CHECKING:
     from llm_jax.training.scores.tasks import ScoredTasks
@@ -119,7 +120,8 @@ def train_recipe(recipe: Recipe, started: float, on_step: OnStep | None = None) 
         step, state = _train(prepared, run, mesh, on_step, Deadline(recipe, started))
         _report_best_steps(prepared, run)
         options: dict[str, Any] = {"dtype": compute_type(recipe), "trained_length": recipe.length, "step": step}
-    model = LanguageModel(recipe.model, state["params"], data.tokenizer, mesh, **options)
+        params = final_params(recipe, state, mesh)
+    model = LanguageModel(recipe.model, params, data.tokenizer, mesh, **options)
     return Trained(model, data)
 
 
@@ -159,9 +161,10 @@ def _train(prepared: _Prepared, run: Run, mesh: Mesh, on_step: OnStep | None, de
     recipe, data = prepared.recipe, prepared.data
     choices = choose_kernels(recipe)  # First, since comparing them takes memory that the state will fill.
     introduce(recipe, mesh, data, choices)
+    describe_freezing(recipe)
     start = _restore(prepared, run, mesh)
     if start and start.step >= recipe.steps:
-        _repair_finished_run(prepared, run, start.step)
+        _repair_finished_run(prepared, run, start)
         terminal.note(f"{run} has done {start.step:,} steps already. Raise steps, or choose another run_dir.")
         return start.step, start.state
 
@@ -172,6 +175,8 @@ def _train(prepared: _Prepared, run: Run, mesh: Mesh, on_step: OnStep | None, de
     start = start or begin(recipe, mesh)
     interrupts.raise_if_any()
     _write_run_files(prepared, run, start)
+    if not prepared.stored and not prepared.parent:
+        save_base_if_it_has_no_home(recipe, run, mesh, data.tokenizer)
     with standard_hooks(recipe, run, mesh, start.step, evaluating, on_step, deadline) as hooks:
         state = run_steps(step, start.state, start.step, data, mesh, hooks)
     if hosts.is_leader() and deadline.left >= deadline.untimed_work:
@@ -208,11 +213,17 @@ def _report_best_steps(prepared: _Prepared, run: Run) -> None:
             terminal.note(line)
 
 
-def _repair_finished_run(prepared: _Prepared, run: Run, step: int) -> None:
+def _repair_finished_run(prepared: _Prepared, run: Run, start: Start) -> None:
+    hosts.all_agree(True)  # Others may still be reading what this replaces.
     if prepared.stored and hosts.is_leader():
-        run.tidy(step)
+        run.tidy(start.step)
+        config = prepared.stored
+        if start.base:  # It may have moved.
+            config = config | {"base": start.base.model_dump(), "init_from": prepared.recipe.init_from}
         if not run.tokenizer_is_whole():
-            run.write(prepared.stored, prepared.data.tokenizer)
+            run.write(config, prepared.data.tokenizer)
+        elif config != prepared.stored:
+            run.write(config, None)
 
 
 def _write_run_files(prepared: _Prepared, run: Run, start: Start) -> None:
@@ -235,6 +246,8 @@ def _write_run_files(prepared: _Prepared, run: Run, start: Start) -> None:
             "reader_version": prepared.data.reader_version,
             "started_from": start.origin,
         }
+        if start.base:
+            own_keys["base"] = start.base.model_dump()
         own_keys |= tracking_keys(prepared.recipe, prepared.stored)
         run.write(prepared.recipe.model_dump(mode="json") | own_keys, tokenizer)
     hosts.all_agree(True)

@@ -87,6 +87,12 @@ class Partition:
             leaves[adapters.scale_path(path)] = jnp.full(self.leaves[path].value.shape[:-2], self.scale, jnp.float32)
         return _tree(leaves)
 
+    def merge(self, trained: Params, frozen: Params) -> Params:
+        """A plain model, with the adapters added to their kernels. It empties `frozen`, to free each as it goes."""
+        leaves = traverse_util.flatten_dict(self.join(trained, frozen))
+        frozen.clear()
+        return adapters.merge(leaves)
+
     def _shape(self, path: Path, places: Places) -> tuple[int, ...]:
         shape = self.leaves[path].value.shape
         return shape if places is None else (len(places), *shape[1:])

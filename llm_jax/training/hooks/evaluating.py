@@ -14,6 +14,7 @@ from llm_jax.sharding import hosts
 from llm_jax.training.compilation import CompiledStep
 from llm_jax.training.hooks.hook import FinishedStep, Hook, require_finite
 from llm_jax.training.recipes.recipe import Recipe
+from llm_jax.training.state import model_params
 from llm_jax.training.step import eval_step
 
 
@@ -43,6 +44,7 @@ class Evaluating(Hook):
     def after_step(self, step: FinishedStep) -> None:
         if step.state is None or not self.pauses_at(step.number):
             return
-        loss = require_finite("held-out loss", self._held_out_loss.of(step.state["params"]), step.number)
+        params = model_params(self._recipe, step.state)
+        loss = require_finite("held-out loss", self._held_out_loss.of(params), step.number)
         step.metrics["eval_loss"] = loss
         terminal.note(f"step {step.number:,}/{self._recipe.steps:,}  held-out loss {loss:.3f}")

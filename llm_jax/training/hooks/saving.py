@@ -7,6 +7,7 @@ from llm_jax.runs.saver import Saver
 from llm_jax.training.hooks.hook import FinishedStep, Hook
 from llm_jax.training.hooks.stopping import Stopping
 from llm_jax.training.recipes.recipe import Recipe
+from llm_jax.training.state import changing_part
 
 
 class Saving(Hook):
@@ -32,7 +33,7 @@ class Saving(Hook):
             return
         began = time.perf_counter()
         self._sync_metrics()
-        self._saver.save(step.number, step.state)
+        self._saver.save(step.number, changing_part(step.state))
         if self._stopping.is_asked:
             self._saver.wait()
         self.seconds_waited += time.perf_counter() - began

@@ -10,6 +10,7 @@ from llm_jax.tokenizers.tokenizer import Tokenizer
 from llm_jax.training.execution import compute_type
 from llm_jax.training.hooks.hook import FinishedStep, Hook
 from llm_jax.training.recipes.recipe import Recipe
+from llm_jax.training.state import model_params
 
 Score = Callable[[LanguageModel], dict[str, float]]
 
@@ -26,8 +27,8 @@ class Scoring(Hook):
     def after_step(self, step: FinishedStep) -> None:
         if step.state is None or not self.pauses_at(step.number):
             return
-        recipe = self._recipe
-        lm = LanguageModel(recipe.model, step.state["params"], self._tokenizer, self._mesh, dtype=compute_type(recipe))
+        recipe, params = self._recipe, model_params(self._recipe, step.state)
+        lm = LanguageModel(recipe.model, params, self._tokenizer, self._mesh, dtype=compute_type(recipe))
         figures = self._score(lm)
         step.metrics.update(figures)
         scores = {name: value for name, value in figures.items() if name.endswith("/score")}  # of a suite

@@ -73,7 +73,7 @@ def standard_hooks(
         if hosts.is_leader():
             add(Pruning(recipe, run, saver))
         if on_step:
-            add(Callback(on_step))
+            add(Callback(recipe, on_step))
         yield hooks
 
 

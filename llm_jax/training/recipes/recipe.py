@@ -158,7 +158,7 @@ class Recipe(Settings):
             if (size := operator.attrgetter(key)(self) or 0) > limit:
                 raise ValueError(f"{key} = {size:,} is past the limit of {limit:,}. Lower it.")
         storage.path(self.run_dir)  # It refuses an address that it cannot take.
-        if self.init_from and self.fork_from:
+        if self.init_from and self.fork_from and not self.freezes:  # There it says where the base has moved to.
             raise ValueError("init_from takes a model's weights, and fork_from a run's whole state. Remove one.")
         if self.batch_size % self.microbatches:
             divisors = (n for n in range(1, min(self.batch_size, 2**16) + 1) if self.batch_size % n == 0)

@@ -11,7 +11,7 @@ from llm_jax.training.recipes.recipe import Recipe
 
 # These decide what the weights mean or which batches follow. Data and tokenizer are compared by content, not by name.
 _FIXED = (
-    *("model.", "init_from", "fork_from", "optimizer.name"),
+    *("model.", "init_from", "fork_from", "optimizer.name", "lora.", "freeze"),
     *("objective.", "batch_size", "length", "seed", "fingerprints."),
 )
 _DECIDE_THE_FIGURES = ("eval.batches", "eval.tasks", "data.eval")
@@ -54,6 +54,8 @@ def check_resumable(stored: dict[str, Any], recipe: Recipe, fingerprints: dict[s
     earlier = stored_recipe(stored, recipe.run_dir)
     changes = differences(stored, recipe, fingerprints)
     refused = [key for key in changes if key.startswith(_FIXED)]
+    if recipe.freezes and recipe.init_from and "init_from" in refused:  # A base is compared by content too.
+        refused.remove("init_from")
     if "optimizer.name" in refused:
         earlier.optimizer.check_trainable()  # No key could name it, so this says what is needed.
     if str(earlier.init_from).startswith(IN_MEMORY) and not recipe.init_from:

@@ -1,0 +1,1 @@
+"""peft's LoRA adapters, in and out."""

@@ -1,0 +1,181 @@
+"""The base of a run that froze weights: the model that holds them, and that its checkpoints leave out."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from flax import traverse_util
+
+from llm_jax import storage
+from llm_jax.data.readers.corpus import digest
+from llm_jax.errors import UserError
+from llm_jax.models.build import annotated_params
+from llm_jax.models.config import ModelConfig
+from llm_jax.models.freezing.config import LoraConfig
+from llm_jax.models.freezing.partition import Partition, is_matrix, partition_of
+from llm_jax.models.transformer import Params
+from llm_jax.runs.address import find_address
+from llm_jax.runs.checksums import checksums_and_finite, rounded_checksums
+from llm_jax.runs.model_handle import Opener, StoredModel
+from llm_jax.runs.run import Run
+from llm_jax.settings.schema import Settings
+from llm_jax.sharding.axes import place
+
+ADAPTER_CONFIG = "adapter_config.json"  # peft's
+
+
+class Base(Settings):
+    """As a run's config.yaml records it."""
+
+    model: str  # a MODEL, by a name that holds in any working directory
+    from_run: str | None  # the same from the run directory, for when the two are moved together
+    step: int | None
+    content: str
+
+    @classmethod
+    def of(cls, run: Run, name: str, step: int | None, content: str) -> "Base":
+        model = _absolute(name)
+        return cls(model=model, from_run=_from_run(run, model), step=step, content=content)
+
+    def places(self, run: Run) -> list[str]:
+        """Where it may lie now."""
+        if self.from_run is None:
+            return [self.model]
+        beside = str((run.path.resolve() / self.from_run).resolve())
+        is_inside = self.from_run == run.base_folder.name
+        return list(dict.fromkeys([beside, self.model] if is_inside else [self.model, beside]))
+
+
+class Pair(NamedTuple):
+    base: str
+    tuned: str  # a run, or peft's adapter
+
+
+def split_pair(name: str) -> Pair | None:
+    """BASE+RUN says where a run's or an adapter's base lies. A folder whose own name holds a + is taken as it is."""
+    if "+" not in name or _is_there(name):
+        return None
+    for plus in reversed([index for index, character in enumerate(name) if character == "+"]):
+        base, tuned = name[:plus], name[plus + 1 :]
+        if base and tuned and (_is_there(tuned) or (_is_there(base) and "/" in tuned)):
+            return Pair(base, tuned)
+    return None
+
+
+def _is_there(name: str) -> bool:
+    try:
+        path = storage.path(name)
+    except UserError:  # A pair with a bucket's address in it is no address itself.
+        return False
+    return path.exists() or find_address(name) is not None
+
+
+def _absolute(name: str) -> str:
+    """A Hub id stays as it is."""
+    if pair := split_pair(name):
+        return "+".join(map(_absolute, pair))
+    if address := find_address(name):
+        return str(address._replace(run=Run(address.run.path.resolve())))
+    path = storage.path(name)
+    return str(path.resolve()) if path.exists() else name
+
+
+def _from_run(run: Run, model: str) -> str | None:
+    home = run.path.resolve()
+    if model == str(Run(home).base_folder):
+        return run.base_folder.name
+    on_one_disk = isinstance(home, Path) and model.startswith("/") and not split_pair(model)
+    return os.path.relpath(model, str(home)) if on_one_disk else None
+
+
+def own_base(run: Run, content: str) -> Base:
+    """That of a run which keeps its base in its own directory."""
+    folder = Run(run.path.resolve()).base_folder
+    return Base(model=str(folder), from_run=folder.name, step=None, content=content)
+
+
+def stored_base(run: Run) -> Base:
+    return Base.parse(run.read_config().get("base"), f"{run.config_file}: base")
+
+
+def stored_partition(run: Run) -> Partition:
+    recipe = run.read_config()
+    lora = LoraConfig.parse(recipe["lora"], f"{run}: lora") if recipe.get("lora") else None
+    return partition_of(ModelConfig.parse(recipe["model"], f"{run}: model"), lora, tuple(recipe.get("freeze") or ()))
+
+
+def content_of(params: Params, model: StoredModel | None = None) -> str:
+    """A digest of the weights that were read from `model`, the same on any mesh and in either held type."""
+    if model and model.content:
+        return model.content
+    leaves = dict(sorted(traverse_util.flatten_dict(params).items()))
+    matrices = rounded_checksums([leaf for path, leaf in leaves.items() if is_matrix(path)])
+    others = [leaf for path, leaf in leaves.items() if not is_matrix(path)]
+    return digest([matrices, checksums_and_finite(others)[0] if others else []])
+
+
+def read_base(
+    run: Run, abstract: Params, open_model: Opener, moved_to: str | None = None
+) -> tuple[Params, StoredModel]:
+    """The weights that `run` was trained on top of, like `abstract`, and the model in which they were found."""
+    base, faults = stored_base(run), []
+    for name in [moved_to] if moved_to else base.places(run):
+        try:
+            model = open_model(name)
+            params = _read_if_the_same(model, base, abstract)
+        except storage.StorageError:
+            raise
+        except UserError as error:
+            faults.append(str(error) if isinstance(error, _Changed) else f"{name} cannot be read: {error}")
+        else:
+            return params, model
+    raise UserError(
+        f"{run} holds only the weights that it trained, and needs its base {base.model} for the rest. {faults[0]}\n"
+        f"If that model now lies elsewhere, name this one as BASE+{run}, or record the new place with "
+        f"`llm-jax train {run.config_file} init_from=BASE`."
+    )
+
+
+class _Changed(UserError):
+    pass
+
+
+def _read_if_the_same(model: StoredModel, base: Base, abstract: Params) -> Params:
+    if _shapes(annotated_params(model.config)) != _shapes(abstract):
+        raise _Changed(f"{model.name} is a model of another shape.")
+    params = model.read(abstract)
+    if content_of(params, model) == base.content:
+        return params
+    address = find_address(model.name)
+    if address and base.step and model.step != base.step:
+        raise _Changed(
+            f"That was step {base.step:,} then, and {model.name} is step {model.step:,} now. "
+            f"If it has kept that checkpoint, the base is {address.run}@{base.step}."
+        )
+    raise _Changed(f"The weights of {model.name} are not the ones that it was trained on.")
+
+
+def _shapes(tree: Params) -> list[tuple[int, ...]]:
+    return [leaf.shape for leaf in jax.tree.leaves(tree)]
+
+
+def read_merged(
+    run: Run, read_trained: Callable[[Params], Params], abstract: Params, open_model: Opener, moved_to: str | None
+) -> tuple[Params, str]:
+    """A run's checkpoint and its base as one plain model like `abstract`, and the digest of its content."""
+    partition = stored_partition(run)
+    mesh = jax.tree.leaves(abstract)[0].sharding.mesh
+    trained = read_trained(place(partition.annotated_trained(), mesh))
+    frozen = partition.split(read_base(run, abstract, open_model, moved_to)[0])[1]
+    places = sorted(partition.trained.items())
+    content = digest(
+        [stored_base(run).content, places, partition.scale, checksums_and_finite(jax.tree.leaves(trained))[0]]
+    )
+    return held_as(partition.merge(trained, frozen), abstract), content
+
+
+def held_as(arrays: Any, abstract: Any) -> Any:
+    """An array that has its type and its layout already is not copied."""
+    return jax.tree.map(lambda array, leaf: jax.device_put(array.astype(leaf.dtype), leaf.sharding), arrays, abstract)

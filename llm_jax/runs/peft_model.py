@@ -1,0 +1,152 @@
+"""peft's adapter as a MODEL, and a LoRA run as peft's adapter."""
+
+import dataclasses
+import json
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+
+from llm_jax import hub, storage, terminal
+from llm_jax.data.readers.corpus import digest
+from llm_jax.errors import RunError, UserError
+from llm_jax.interchange import hf_config
+from llm_jax.interchange.hf_import import read_json
+from llm_jax.interchange.peft.reading import Adapter
+from llm_jax.interchange.peft.settings import CONFIG, WEIGHTS, AdapterSettings
+from llm_jax.interchange.peft.writing import AdapterFiles
+from llm_jax.models.config import ModelConfig
+from llm_jax.models.freezing.config import LoraConfig
+from llm_jax.models.transformer import Params
+from llm_jax.runs.address import find_address
+from llm_jax.runs.base import content_of, split_pair, stored_base, stored_partition
+from llm_jax.runs.model_handle import Opener, StoredModel
+from llm_jax.runs.restoring import restore, restore_step
+from llm_jax.runs.run import Run
+from llm_jax.sharding import hosts
+from llm_jax.sharding.axes import place
+from llm_jax.storage import AnyPath
+from llm_jax.tokenizers.tokenizer import Tokenizer, load_tokenizer
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model")
+
+
+def open_adapter(name: str, open_model: Opener, base: StoredModel | None = None) -> StoredModel:
+    """On `base`, or else on the model that its config names."""
+    folder = hub.locate(name, [CONFIG])
+    if not (folder / CONFIG).is_file():
+        raise UserError(f"After the + comes a run or peft's adapter, but {name} has no {CONFIG}.")
+    settings = AdapterSettings.read(read_json(folder / CONFIG), str(folder / CONFIG))
+    base = base or _open_its_base(name, settings, open_model)
+
+    def find_tokenizer() -> Tokenizer:
+        files = hub.locate(name, _TOKENIZER_FILES)
+        has_its_own = any((files / file).is_file() for file in _TOKENIZER_FILES)
+        return load_tokenizer(name) if has_its_own else base.tokenizer()
+
+    def read_params(abstract: Params) -> Params:
+        adapter = Adapter(_weights_file(name), settings, base.config)
+        params = base.read(abstract)
+        scales = settings.model_dump(exclude={"base_model_name_or_path", "revision"})
+        model.content = digest([content_of(params, base), adapter.digest, scales])
+        return adapter.merge_into(params)
+
+    model = dataclasses.replace(
+        base, name=name, _read_params=read_params, find_tokenizer=find_tokenizer, loaded_tokenizer=None, step=None
+    )
+    return model
+
+
+def _open_its_base(name: str, settings: AdapterSettings, open_model: Opener) -> StoredModel:
+    remedy = f"Say where its base lies: BASE+{name}"
+    if not settings.base_model_name_or_path:
+        raise UserError(f"The adapter {name} has no base_model_name_or_path. {remedy}")
+    base = settings.base_model_name_or_path
+    if settings.revision and not storage.path(base).exists():
+        base = f"{base}@{settings.revision}"
+    try:
+        return open_model(base)
+    except storage.StorageError:
+        raise
+    except UserError as error:
+        if str(error).endswith(remedy):  # Said once is enough, if it is its own base.
+            raise
+        raise UserError(f"The adapter {name} belongs to {base}, which cannot be opened: {error}\n{remedy}") from None
+
+
+def _weights_file(name: str) -> AnyPath:
+    file = hub.locate(name, [WEIGHTS]) / WEIGHTS
+    if not file.is_file():
+        raise UserError(
+            f"{name} has no {WEIGHTS}. Pickled weights such as adapter_model.bin can run code, so they are never "
+            "loaded. If you trust them, load the adapter in peft and save it again."
+        )
+    return file
+
+
+def export_adapter(name: str, model: StoredModel, mesh: Mesh, folder: AnyPath, open_model: Opener) -> str:
+    """Writes the LoRA run that `name` opened as `model`, and gives the name of its base. The first process writes."""
+    pair = split_pair(name)
+    address = find_address(pair.tuned if pair else name)
+    recipe = address.run.read_config() if address else {}
+    if not address or not recipe.get("lora"):
+        raise UserError(f"{name} is not a run that was trained with lora, so it has no adapter. Export it whole.")
+    hf_config.write_config(model.config)  # It refuses a model that transformers has no class for.
+    folder = folder.resolve()
+    if not hosts.all_agree(not hosts.is_leader() or storage.is_free(folder, CONFIG)):
+        raise UserError(f"{folder} exists, and is not an empty folder. Name a new one: nothing is overwritten.")
+    base = pair.base if pair else _place_of_the_base(address.run)
+    partition = stored_partition(address.run)
+    abstract = {"params": place(partition.annotated_trained(), mesh)}
+    with jax.set_mesh(mesh):
+        step = address.step()
+        model.step, trees = (
+            (step, restore_step(address.run, step, abstract)) if step else restore(address.run, abstract)
+        )
+        trained = jax.tree.map(_to_host, trees["params"])
+    files = AdapterFiles(model.config, LoraConfig.parse(recipe["lora"]), partition, trained)
+    if hosts.is_leader():
+        _warn_of_another_config(model.config, base, open_model)
+        _write(folder, files, base, model.tokenizer())
+    return base
+
+
+def _place_of_the_base(run: Run) -> str:
+    base = stored_base(run)
+    return next((name for name in base.places(run) if storage.path(name).exists()), base.model)
+
+
+def _to_host(array: jax.Array) -> np.ndarray:
+    return np.asarray(array if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True))
+
+
+def _warn_of_another_config(config: ModelConfig, base: str, open_model: Opener) -> None:
+    """An adapter holds no setting of the model."""
+    try:
+        theirs = open_model(base).config.model_dump()
+    except UserError as error:
+        terminal.warn(f"The adapter will name {base} as its base, which cannot be opened: {error}")
+        return
+    ours = config.model_dump(exclude={"dropout", "max_length"})
+    changed = [f"model.{key}" for key in ours if ours[key] != theirs.get(key)]
+    if changed:
+        terminal.warn(
+            f"The run changed {', '.join(changed)} of its base. The adapter lacks that; a merged export has it."
+        )
+
+
+def _write(folder: AnyPath, files: AdapterFiles, base: str, tokenizer: Tokenizer) -> None:
+    storage.require_writable(folder)
+    is_on_the_hub = not base.startswith("/") and not storage.is_address(base) and not find_address(base)
+    name, _, revision = base.partition("@") if is_on_the_hub else (base, "", "")
+    settings: dict[str, Any] = files.settings(name, revision or None)
+    try:
+        with storage.new_folder(folder, CONFIG) as draft:
+            (draft.local / CONFIG).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+            tokenizer.save(draft.local)
+            safetensors.numpy.save_file(files.arrays, draft.local / WEIGHTS, {"format": "pt"})
+    except (OSError, safetensors.SafetensorError) as error:
+        raise RunError(f"{folder} could not be written ({error}). Make room, or name another folder.") from None
