@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from llm_jax.ops.matmul import product
+from llm_jax.ops.tokens import flatten_tokens, unflatten_tokens
 
 
 class Quantized(NamedTuple):
@@ -41,23 +42,19 @@ def _multiply(equation: str, left: Quantized, right: Quantized) -> jax.Array:
     return product(equation, dequantized_left, dequantized_right, dtype)
 
 
-def _flatten_tokens(array: jax.Array) -> jax.Array:
-    return array.reshape(-1, array.shape[-1])
-
-
 def _forward(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, tuple[Quantized, Quantized]]:
     batch, length = x.shape[:2]
-    quantized_x = quantize(_flatten_tokens(x), jnp.float8_e4m3fn)
+    quantized_x = quantize(flatten_tokens(x), jnp.float8_e4m3fn)
     quantized_kernel = quantize(kernel, jnp.float8_e4m3fn)
-    y = _multiply("ni,io->no", quantized_x, quantized_kernel).reshape(batch, length, -1)
+    y = unflatten_tokens(_multiply("ni,io->no", quantized_x, quantized_kernel), batch, length)
     return y, (quantized_x, quantized_kernel)
 
 
 def _backward(residuals: tuple[Quantized, Quantized], y_grad: jax.Array) -> tuple[jax.Array, jax.Array]:
     quantized_x, quantized_kernel = residuals
     batch, length = y_grad.shape[:2]
-    quantized_grad = quantize(_flatten_tokens(y_grad), jnp.float8_e5m2)
-    x_grad = _multiply("no,io->ni", quantized_grad, quantized_kernel).reshape(batch, length, -1)
+    quantized_grad = quantize(flatten_tokens(y_grad), jnp.float8_e5m2)
+    x_grad = unflatten_tokens(_multiply("no,io->ni", quantized_grad, quantized_kernel), batch, length)
     kernel_grad = _multiply("ni,no->io", quantized_x, quantized_grad)
     return x_grad, kernel_grad
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from llm_jax.ops.tokens import flatten_tokens
 from llm_jax.ops.tuning import is_tuned
 from llm_jax.sharding.target import platform
 
@@ -24,7 +25,7 @@ def product(equation: str, left: jax.Array, right: jax.Array, dtype: DTypeLike) 
         precision = "highest" if left.dtype == jnp.float32 else None
         return jnp.einsum(equation, left, right, precision=precision, preferred_element_type=dtype)
     if equation.startswith("bt") and ",bt" in equation:  # Summed over two axes, XLA would copy an operand transposed.
-        left, right = left.reshape(-1, left.shape[-1]), right.reshape(-1, right.shape[-1])
+        left, right = flatten_tokens(left), flatten_tokens(right)
         equation = equation.replace("bt", "n")
     # A CPU's bfloat16 kernels only write float32. It rounds no operand, and at "highest" jax 0.12.2 multiplies a vector
     # by a matrix many times slower.
