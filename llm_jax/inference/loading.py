@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from llm_jax import storage, terminal
 from llm_jax.arguments import as_path, require
-from llm_jax.errors import unknown
+from llm_jax.errors import UserError, unknown
 from llm_jax.inference.language_model import LanguageModel
 from llm_jax.interchange import hf_export
 from llm_jax.models.build import sharded_dimensions
@@ -69,10 +69,17 @@ def load_opened(
     )
 
 
-def export(model: str | Path | LanguageModel, out_dir: str | Path) -> None:
-    """Writes a loaded model, or any that `load` takes, as a folder that transformers loads."""
+def export(model: str | Path | LanguageModel, out_dir: str | Path, *, adapter: bool = False) -> None:
+    """Writes a loaded model, or any that `load` takes, as a folder that transformers loads.
+
+    A LoRA run's adapters are merged into its weights. With `adapter`, they are written alone, for peft.
+    """
     compilation_cache.keep_only_if_shared()
     out_dir = as_path("out_dir", out_dir)
+    require("adapter", adapter, bool, "True or False")
+    if adapter:
+        _export_adapter(model, out_dir)
+        return
     if isinstance(model, LanguageModel):
         stored = model.as_stored()
     else:
@@ -83,6 +90,21 @@ def export(model: str | Path | LanguageModel, out_dir: str | Path) -> None:
         loader = "AutoModelForSeq2SeqLM" if stored.config.encoder_decoder else "AutoModelForCausalLM"
         origin = "" if stored.step is None else f", from step {stored.step:,}"
         terminal.note(f"Wrote {out_dir}{origin}. In transformers: {loader}.from_pretrained({str(out_dir)!r})")
+
+
+def _export_adapter(model: str | Path | LanguageModel, out_dir: str) -> None:
+    from llm_jax.runs.peft_model import export_adapter
+
+    if isinstance(model, LanguageModel):
+        raise UserError("A loaded model has its adapters merged. For adapter=True, give the run's directory.")
+    name = as_path("model", model, "a LoRA run's directory, RUN@STEP or RUN@best")
+    stored = open_model(name)
+    base = export_adapter(name, stored, choose_mesh(stored.config), storage.path(out_dir), open_model)
+    if is_leader():
+        terminal.note(
+            f"Wrote {out_dir}, from step {stored.step:,}. In peft: PeftModel.from_pretrained(base, {out_dir!r}), where "
+            f"base is {base} in transformers, or its export."
+        )
 
 
 def choose_mesh(config: ModelConfig, wanted: Mesh | Mapping[str, int] | None = None) -> Mesh:

@@ -36,7 +36,7 @@ class Base(Settings):
 
     @classmethod
     def of(cls, run: Run, name: str, step: int | None, content: str) -> "Base":
-        model = _absolute(name)
+        model = absolute_name(name)
         return cls(model=model, from_run=_from_run(run, model), step=step, content=content)
 
     def places(self, run: Run) -> list[str]:
@@ -59,7 +59,8 @@ def split_pair(name: str) -> Pair | None:
         return None
     for plus in reversed([index for index, character in enumerate(name) if character == "+"]):
         base, tuned = name[:plus], name[plus + 1 :]
-        if base and tuned and (_is_there(tuned) or (_is_there(base) and "/" in tuned)):
+        is_on_the_hub = tuned.count("/") == 1 and (base.count("/") == 1 or _is_there(base))
+        if base and tuned and (_is_there(tuned) or is_on_the_hub):
             return Pair(base, tuned)
     return None
 
@@ -72,10 +73,10 @@ def _is_there(name: str) -> bool:
     return path.exists() or find_address(name) is not None
 
 
-def _absolute(name: str) -> str:
+def absolute_name(name: str) -> str:
     """A Hub id stays as it is."""
     if pair := split_pair(name):
-        return "+".join(map(_absolute, pair))
+        return "+".join(map(absolute_name, pair))
     if address := find_address(name):
         return str(address._replace(run=Run(address.run.path.resolve())))
     path = storage.path(name)
@@ -100,6 +101,11 @@ def stored_base(run: Run) -> Base:
     return Base.parse(run.read_config().get("base"), f"{run.config_file}: base")
 
 
+def is_gone(run: Run) -> bool:
+    """Whether nothing lies where the run's base was."""
+    return not any(_is_there(name) for name in stored_base(run).places(run))
+
+
 def stored_partition(run: Run) -> Partition:
     recipe = run.read_config()
     lora = LoraConfig.parse(recipe["lora"], f"{run}: lora") if recipe.get("lora") else None
@@ -116,9 +122,7 @@ def content_of(params: Params, model: StoredModel | None = None) -> str:
     return digest([matrices, checksums_and_finite(others)[0] if others else []])
 
 
-def read_base(
-    run: Run, abstract: Params, open_model: Opener, moved_to: str | None = None
-) -> tuple[Params, StoredModel]:
+def read_base(run: Run, abstract: Params, open_model: Opener, moved_to: str | None) -> tuple[Params, StoredModel]:
     """The weights that `run` was trained on top of, like `abstract`, and the model in which they were found."""
     base, faults = stored_base(run), []
     for name in [moved_to] if moved_to else base.places(run):
@@ -127,8 +131,10 @@ def read_base(
             params = _read_if_the_same(model, base, abstract)
         except storage.StorageError:
             raise
+        except _Changed as error:
+            faults.insert(0, str(error))
         except UserError as error:
-            faults.append(str(error) if isinstance(error, _Changed) else f"{name} cannot be read: {error}")
+            faults.append(str(error))
         else:
             return params, model
     raise UserError(
@@ -169,10 +175,8 @@ def read_merged(
     mesh = jax.tree.leaves(abstract)[0].sharding.mesh
     trained = read_trained(place(partition.annotated_trained(), mesh))
     frozen = partition.split(read_base(run, abstract, open_model, moved_to)[0])[1]
-    places = sorted(partition.trained.items())
-    content = digest(
-        [stored_base(run).content, places, partition.scale, checksums_and_finite(jax.tree.leaves(trained))[0]]
-    )
+    checksums, _ = checksums_and_finite(jax.tree.leaves(trained))
+    content = digest([stored_base(run).content, sorted(partition.trained.items()), partition.scale, checksums])
     return held_as(partition.merge(trained, frozen), abstract), content
 
 

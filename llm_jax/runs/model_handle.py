@@ -44,7 +44,7 @@ class StoredModel:
                 f"The tokenizer of {self.name} has {tokenizer.vocab_size:,} tokens, but the model has only "
                 f"{self.config.vocab_size:,}. Put the model's own tokenizer in the folder."
             )
-        return tokenizer
+        return tokenizer.with_stop_ids(self.stop_ids)
 
     def params(self, mesh: Mesh, dtype: Any = jnp.float32) -> Params:
         """Sharded on `mesh`. Only the layers' matrices take `dtype`; norms, biases and tables stay in float32."""

@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 from jax.experimental import multihost_utils
@@ -22,10 +23,9 @@ from llm_jax.models.config import ModelConfig
 from llm_jax.models.freezing.config import LoraConfig
 from llm_jax.models.transformer import Params
 from llm_jax.runs.address import find_address
-from llm_jax.runs.base import content_of, split_pair, stored_base, stored_partition
+from llm_jax.runs.base import absolute_name, content_of, read_base, split_pair, stored_partition
 from llm_jax.runs.model_handle import Opener, StoredModel
 from llm_jax.runs.restoring import restore, restore_step
-from llm_jax.runs.run import Run
 from llm_jax.sharding import hosts
 from llm_jax.sharding.axes import place
 from llm_jax.storage import AnyPath
@@ -98,49 +98,36 @@ def export_adapter(name: str, model: StoredModel, mesh: Mesh, folder: AnyPath, o
     folder = folder.resolve()
     if not hosts.all_agree(not hosts.is_leader() or storage.is_free(folder, CONFIG)):
         raise UserError(f"{folder} exists, and is not an empty folder. Name a new one: nothing is overwritten.")
-    base = pair.base if pair else _place_of_the_base(address.run)
-    partition = stored_partition(address.run)
+    run, partition = address.run, stored_partition(address.run)
     abstract = {"params": place(partition.annotated_trained(), mesh)}
     with jax.set_mesh(mesh):
         step = address.step()
-        model.step, trees = (
-            (step, restore_step(address.run, step, abstract)) if step else restore(address.run, abstract)
-        )
+        model.step, trees = (step, restore_step(run, step, abstract)) if step else restore(run, abstract)
         trained = jax.tree.map(_to_host, trees["params"])
-    files = AdapterFiles(model.config, LoraConfig.parse(recipe["lora"]), partition, trained)
+        files = AdapterFiles(model.config, LoraConfig.parse(recipe["lora"]), partition, trained)
+        # Read only to be checked, or the adapter might name a base that has changed.
+        smallest = place(partition.annotated_base(jnp.bfloat16), mesh)
+        base = read_base(run, smallest, open_model, pair.base if pair else None)[1]
     if hosts.is_leader():
-        _warn_of_another_config(model.config, base, open_model)
-        _write(folder, files, base, model.tokenizer())
-    return base
-
-
-def _place_of_the_base(run: Run) -> str:
-    base = stored_base(run)
-    return next((name for name in base.places(run) if storage.path(name).exists()), base.model)
+        _warn_of_another_config(model.config, base.config)
+        _write(folder, files, absolute_name(base.name), model.tokenizer())
+    return absolute_name(base.name)
 
 
 def _to_host(array: jax.Array) -> np.ndarray:
     return np.asarray(array if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True))
 
 
-def _warn_of_another_config(config: ModelConfig, base: str, open_model: Opener) -> None:
-    """An adapter holds no setting of the model."""
-    try:
-        theirs = open_model(base).config.model_dump()
-    except UserError as error:
-        terminal.warn(f"The adapter will name {base} as its base, which cannot be opened: {error}")
-        return
-    ours = config.model_dump(exclude={"dropout", "max_length"})
-    changed = [f"model.{key}" for key in ours if ours[key] != theirs.get(key)]
+def _warn_of_another_config(config: ModelConfig, base: ModelConfig) -> None:
+    ours, theirs = config.model_dump(exclude={"dropout", "max_length"}), base.model_dump()
+    changed = ", ".join(f"model.{key}" for key in ours if ours[key] != theirs.get(key))
     if changed:
-        terminal.warn(
-            f"The run changed {', '.join(changed)} of its base. The adapter lacks that; a merged export has it."
-        )
+        terminal.warn(f"The run has another {changed} than its base. An adapter cannot say so; a merged export can.")
 
 
 def _write(folder: AnyPath, files: AdapterFiles, base: str, tokenizer: Tokenizer) -> None:
     storage.require_writable(folder)
-    is_on_the_hub = not base.startswith("/") and not storage.is_address(base) and not find_address(base)
+    is_on_the_hub = not base.startswith("/") and not storage.is_address(base)
     name, _, revision = base.partition("@") if is_on_the_hub else (base, "", "")
     settings: dict[str, Any] = files.settings(name, revision or None)
     try:

@@ -53,9 +53,8 @@ def save_base_if_it_has_no_home(recipe: Recipe, run: Run, mesh: Mesh, tokenizer:
 def read_frozen(recipe: Recipe, mesh: Mesh, run: Run, moved_to: str | None) -> tuple[Params, Base]:
     """From the base of `run`, which is the recipe's own run or the one that it forks. Also the record of that base."""
     recorded = stored_base(run)
-    params, model = read_base(
-        run, abstract_base(recipe, mesh), open_model, None if _has_no_home(moved_to) else moved_to
-    )
+    new_place = None if _has_no_home(moved_to) else moved_to
+    params, model = read_base(run, abstract_base(recipe, mesh), open_model, new_place)
     frozen = held_as(recipe.partition.split(params)[1], abstract_state(recipe, mesh)[FROZEN])
     return frozen, Base.of(Run(recipe.run), model.name, model.step, recorded.content)
 

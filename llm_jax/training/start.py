@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 
-from llm_jax.runs.base import Base
+from llm_jax.runs.base import Base, is_gone
 from llm_jax.runs.metrics import tokens_seen
 from llm_jax.runs.restoring import restore, restore_step
 from llm_jax.runs.run import Run
@@ -25,7 +25,7 @@ class Start(NamedTuple):
 def resume(recipe: Recipe, run: Run, mesh: Mesh, stored: dict[str, Any]) -> Start:
     step, state = restore(run, changing_part(abstract_state(recipe, mesh)))
     start = Start(step, state, stored.get("started_from"))
-    has_moved = recipe.init_from != stored.get("init_from")
+    has_moved = recipe.init_from != stored.get("init_from") or (recipe.freezes and is_gone(run))
     return _with_frozen(start, recipe, mesh, run, recipe.init_from if has_moved else None)
 
 

@@ -130,9 +130,7 @@ def _plain(number: float) -> float:
 
 
 def _only_in_part(name: str) -> UserError:
-    return UserError(
-        f"lora.also_train names only a part of {name}, which peft's adapter cannot hold. Export it merged."
-    )
+    return UserError(f"lora.also_train names only a part of {name}, which an adapter cannot hold. Export it merged.")
 
 
 def _by_short_names(ranks: Mapping[str, int], modules: Iterable[str]) -> dict[str, int]:
