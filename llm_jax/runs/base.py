@@ -67,10 +67,11 @@ def split_pair(name: str) -> Pair | None:
 
 def _is_there(name: str) -> bool:
     try:
-        path = storage.path(name)
-    except UserError:  # A pair with a bucket's address in it is no address itself.
+        return storage.path(name).exists() or find_address(name) is not None
+    except storage.StorageError:
+        raise
+    except UserError:  # Read as one name, a pair may make no sense.
         return False
-    return path.exists() or find_address(name) is not None
 
 
 def absolute_name(name: str) -> str:

@@ -1,14 +1,17 @@
 """One checkpoint: a folder for each tree of arrays, and a summary with their checksums."""
 
+import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from flax import traverse_util
 
 from llm_jax import storage
-from llm_jax.runs.arrays import ArrayFolder, HostArray, Keys, to_host
+from llm_jax.runs.arrays import ArrayFolder, HostArray, Keys, leaves_by_keys, to_host
 from llm_jax.runs.checksums import checksums_and_finite
 from llm_jax.runs.run import SUMMARY_FILE, read_summary
 from llm_jax.runs.storage_faults import blames_the_machine, reason
@@ -107,13 +110,44 @@ def by_the_leader(work: Callable[[], None], channel: str = "main") -> None:
 
 
 def read(folder: AnyPath, abstract: Trees, step: int) -> Trees:
-    """On the shardings of `abstract`. All processes take part, and all find the same damage."""
-    fault = ""
-    try:
+    """On the shardings of `abstract`. All processes take part, and all find the same damage.
+
+    A float32 weight may be asked for in bfloat16. Those are read, checked and cast one by one, so that the model is
+    never whole in float32.
+    """
+    with _agreeing_on_damage():
         summary = read_summary(folder)
         if summary.get("step", step) != step:
             raise ValueError(f"it holds step {summary['step']}")
-        trees = {name: _read_tree(folder, name, tree, summary) for name, tree in abstract.items()}
+        folders = {name: ArrayFolder(folder / name) for name in abstract}
+        stores = {name: _open_tree(folder, folders[name], name, tree, summary) for name, tree in abstract.items()}
+
+    def read_checked(wanted: dict[Keys, jax.ShapeDtypeStruct]) -> dict[Keys, jax.Array]:
+        arrays: dict[Keys, jax.Array] = {}
+        with _agreeing_on_damage():
+            for name, tree in traverse_util.unflatten_dict(wanted).items():
+                arrays |= leaves_by_keys({name: folders[name].read(stores[name], tree)})
+        checksums, _ = checksums_and_finite(list(arrays.values()))
+        for path, checksum in zip(map("/".join, arrays), checksums, strict=True):
+            if checksum != summary["checksums"][path]:
+                raise DamagedCheckpoint(f"the checksum of {path} differs")
+        return arrays
+
+    leaves = leaves_by_keys(abstract)
+    narrowed = [keys for keys, leaf in leaves.items() if _is_narrowed(keys, stores[keys[0]][keys[1:]], leaf)]
+    as_they_are = {keys: leaf for keys, leaf in leaves.items() if keys not in narrowed}
+    arrays = read_checked(as_they_are) if as_they_are else {}
+    for keys in narrowed:
+        wide = leaves[keys].update(dtype=jnp.float32)
+        arrays[keys] = jax.block_until_ready(read_checked({keys: wide})[keys].astype(jnp.bfloat16))
+    return jax.tree.unflatten(jax.tree.structure(abstract), [arrays[keys] for keys in leaves])
+
+
+@contextlib.contextmanager
+def _agreeing_on_damage() -> Iterator[None]:
+    fault = ""
+    try:
+        yield
     except (OtherTree, MemoryError, jax.errors.JaxRuntimeError):
         raise
     except Exception as error:  # Damage shows through many types.
@@ -122,25 +156,28 @@ def read(folder: AnyPath, abstract: Trees, step: int) -> Trees:
             raise Unreadable(fault) from error
     if not hosts.all_agree(not fault):
         raise DamagedCheckpoint(fault or "another process could not read it")
-    leaves = _named_leaves(trees)
-    checksums, _ = checksums_and_finite(list(leaves.values()))
-    for name, checksum in zip(leaves, checksums, strict=True):
-        if checksum != summary["checksums"][name]:
-            raise DamagedCheckpoint(f"the checksum of {name} differs")
-    return trees
 
 
-def _read_tree(folder: AnyPath, name: str, abstract: Any, summary: dict[str, Any]) -> Any:
-    arrays = ArrayFolder(folder / name)
+def _is_narrowed(keys: Keys, store: Any, wanted: Any) -> bool:
+    return keys[0] == "params" and store.dtype.numpy_dtype == np.float32 and wanted.dtype == jnp.bfloat16
+
+
+def _open_tree(
+    folder: AnyPath, arrays: ArrayFolder, name: str, abstract: Any, summary: dict[str, Any]
+) -> dict[Keys, Any]:
+    """Its stores, if they are those of the summary and of `abstract`."""
     listed = {path for path in summary["checksums"] if path.startswith(f"{name}/")}
     stores = arrays.open() if listed or (folder / name).exists() else {}
     stored = {"/".join((name, *keys)): _type(store.dtype.numpy_dtype, store.shape) for keys, store in stores.items()}
     if set(stored) != listed:
         raise ValueError("its arrays are not those of its summary")
-    wanted = {path: _type(leaf.dtype, leaf.shape) for path, leaf in _named_leaves({name: abstract}).items()}
+    wanted = {}
+    for keys, leaf in leaves_by_keys(abstract).items():
+        is_narrowed = keys in stores and _is_narrowed((name, *keys), stores[keys], leaf)
+        wanted["/".join((name, *keys))] = _type(np.float32 if is_narrowed else leaf.dtype, leaf.shape)
     if stored != wanted:
         raise OtherTree(name, f"It has {_only_in(stored, wanted)}, in place of {_only_in(wanted, stored)}.")
-    return arrays.read(stores, abstract)
+    return stores
 
 
 def _named_leaves(trees: Trees) -> dict[str, Any]:

@@ -2,11 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-
-import jax
-import jax.numpy as jnp
 
 from llm_jax import hub
 from llm_jax.errors import UserError
@@ -20,7 +17,6 @@ from llm_jax.runs.address import Address, find_address
 from llm_jax.runs.base import ADAPTER_CONFIG, read_merged, split_pair
 from llm_jax.runs.model_handle import Opener, StoredModel
 from llm_jax.runs.saved_model import SavedModel
-from llm_jax.sharding.memory import bytes_per_device, require_room
 from llm_jax.storage import AnyPath
 from llm_jax.tokenizers.tokenizer import load_tokenizer
 
@@ -106,7 +102,7 @@ def _open_run(address: Address, open_base: Opener, moved_base: str | None = None
         params, model.content = read_merged(run, read_checkpoint, abstract, open_base, moved_base)
         return params
 
-    read = read_with_base if "base" in recipe else _through_float32(run.path, read_checkpoint)
+    read = read_with_base if "base" in recipe else read_checkpoint
     step = chosen_step or max(run.saved_steps(), default=None)
     model = StoredModel(str(address), config, (), read, trained_length=recipe.get("length"), step=step)
     return model
@@ -116,29 +112,8 @@ def _open_saved(saved: SavedModel) -> StoredModel:
     description = saved.read_description()
     config = ModelConfig.parse(description.get("model"), f"{saved.path}: model")
     stop_ids = tuple(description.get("stop_ids", ()))
-    read = _through_float32(saved.path, saved.read_params)
+    read = saved.read_params
     return StoredModel(str(saved.path), config, stop_ids, read, trained_length=description.get("trained_length"))
-
-
-def _through_float32(path: AnyPath, read: Callable[[Params], Params]) -> Callable[[Params], Params]:
-    """Our own checkpoints are stored so, and their checksums are of those values."""
-
-    def read_and_cast(abstract: Params) -> Params:
-        as_stored = jax.tree.map(lambda leaf: leaf.update(dtype=jnp.float32), abstract)
-        mesh = jax.tree.leaves(abstract)[0].sharding.mesh
-        require_room(f"The model {path}, which is read in float32,", bytes_per_device(as_stored), mesh)
-        return jax.tree.map(_convert, read(as_stored), abstract)
-
-    return read_and_cast
-
-
-def _convert(value: jax.Array, wanted: jax.ShapeDtypeStruct) -> jax.Array:
-    """Frees each array as it goes, so that the model is never held in both types."""
-    if value.dtype == wanted.dtype:
-        return value
-    converted = jax.block_until_ready(value.astype(wanted.dtype))
-    value.delete()
-    return converted
 
 
 def _open_hugging_face(model: str, folder: AnyPath) -> StoredModel:

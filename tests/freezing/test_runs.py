@@ -91,7 +91,11 @@ def test_a_changed_base_is_refused_by_name(tensor, project, command):
     tensors = safetensors.numpy.load_file("base/model.safetensors")
     tensors[tensor].flat[5] *= 1.02
     safetensors.numpy.save_file(tensors, "base/model.safetensors")
-    for arguments in (["train", "recipe.yaml", "steps=6"], ["export", "run", "out"], ["export", "run", "out", "--adapter"]):
+    for arguments in (
+        ["train", "recipe.yaml", "steps=6"],
+        ["export", "run", "out"],
+        ["export", "run", "out", "--adapter"],
+    ):
         assert_refused(command(*arguments), f"weights of {project / 'base'} are not the ones")
     assert not Path("out").exists()
 

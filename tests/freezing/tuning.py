@@ -33,7 +33,9 @@ def set_up(folder):
 
 
 def flat(params):
-    return {path: np.asarray(leaf) for path, leaf in traverse_util.flatten_dict(jax.device_get(params), sep="/").items()}
+    return {
+        path: np.asarray(leaf) for path, leaf in traverse_util.flatten_dict(jax.device_get(params), sep="/").items()
+    }
 
 
 def weights(model):

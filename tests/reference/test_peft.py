@@ -1,0 +1,129 @@
+"""LoRA equals peft's: in training, in what we export, and in what we load."""
+
+import numpy as np
+import pytest
+
+import llm_jax
+from tests.faults.runs import CORPUS, losses
+from tests.reference.test_transformers import from_pretrained, their_log_probs
+from tests.tiny_models import byte_tokenizer, mesh_of, tiny_config, write_folder
+
+pytestmark = pytest.mark.reference
+torch = pytest.importorskip("torch")
+peft = pytest.importorskip("peft")
+
+CONTEXT, TARGET = [40, 41, 52, 63, 74, 85], [96, 57, 48, 39]
+GPT2 = {"window": None, "qkv_bias": True}
+
+
+def write_base(folder, family, **changes):
+    config = tiny_config(family, vocab_size=byte_tokenizer(family == "t5").vocab_size, **changes)
+    write_folder(config, folder / "base")
+    (folder / "corpus.txt").write_text(CORPUS)
+    return folder / "base"
+
+
+def recipe_in(folder, *keys):
+    file = folder / "recipe.yaml"
+    file.write_text(
+        f"init_from: {folder}/base\nrun_dir: {folder}/run\ndata: {{train: {folder}/corpus.txt}}\n"
+        "lora: {rank: 4, alpha: 6}\nsteps: 11\nbatch_size: 8\nlength: 16\nmesh: {data: -1}\n"
+        "optimizer: {name: adamw, learning_rate: 3e-3, schedule: constant, warmup_steps: 0}\n"
+        "checkpoint: {every: 1, keep: 11}\neval: {batches: 1}\nlog: {every: 1}\n"
+    )
+    return llm_jax.load_recipe(file, *keys)
+
+
+def assert_same_scores(model, *theirs):
+    ours = llm_jax.load(model, mesh_of()).score_ids([(CONTEXT, TARGET)])[0].log_probs
+    for each in theirs:
+        np.testing.assert_allclose(their_log_probs(each.eval(), CONTEXT, TARGET), ours, atol=1e-4, rtol=0)
+    return ours
+
+
+def assert_both_exports_give_our_scores(folder):
+    llm_jax.export(folder / "run", folder / "merged")
+    llm_jax.export(folder / "run", folder / "adapter", adapter=True)
+    adapted = peft.PeftModel.from_pretrained(from_pretrained(folder / "base"), folder / "adapter")
+    ours = assert_same_scores(folder / "run", from_pretrained(folder / "merged"), adapted)
+    assert np.abs(ours - their_log_probs(from_pretrained(folder / "base"), CONTEXT, TARGET)).max() > 1e-2
+    assert_same_scores(folder / "adapter", adapted)
+
+
+def ten_steps_of_both(folder, *keys):
+    """Their losses and ours, and the largest difference between the adapters after them."""
+    recipe, starts = recipe_in(folder, "steps=10", *keys), {}
+    llm_jax.train(recipe, "steps=1", "optimizer.learning_rate=1e-30", f"run_dir={folder}/start")
+    llm_jax.train(recipe)
+    for name in ("start", "run"):
+        llm_jax.export(folder / name, folder / f"{name}-adapter", adapter=True)
+        base = from_pretrained(recipe.init_from)
+        starts[name] = peft.PeftModel.from_pretrained(base, folder / f"{name}-adapter", is_trainable=True).eval()
+    theirs = starts["start"]
+    trained = [parameter for parameter in theirs.parameters() if parameter.requires_grad]
+    ours = recipe.optimizer
+    optimizer = torch.optim.AdamW(trained, ours.learning_rate, (ours.beta1, ours.beta2), ours.eps, ours.weight_decay)
+    data, their_losses = llm_jax.open_data(recipe), []
+    for step in range(1, 11):
+        batch = {name: torch.tensor(array).long() for name, array in data.batch(step).items()}
+        if recipe.model.encoder_decoder:
+            logits = theirs(input_ids=batch["inputs"], decoder_input_ids=batch["tokens"]).logits
+        else:
+            logits = theirs(batch["tokens"]).logits
+        nats = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten(), reduction="none")
+        loss = (nats * batch["weights"].flatten()).sum() / batch["weights"].sum()
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        their_losses.append(loss.item())
+    pairs = zip(theirs.parameters(), starts["run"].parameters(), strict=True)
+    difference = max((one - other).abs().max().item() for one, other in pairs)
+    return their_losses, [loss for _, loss in losses(folder / "run")], difference
+
+
+def test_ten_steps_equal_pefts(tmp_path):
+    write_base(tmp_path, "llama")
+    theirs, ours, difference = ten_steps_of_both(tmp_path)
+    np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=0)
+    assert difference < 1e-4
+    assert_both_exports_give_our_scores(tmp_path)
+
+
+def test_gpt2s_fused_matrix_and_weights_that_are_trained_whole(tmp_path):
+    write_base(tmp_path, "gpt3", **GPT2)
+    keys = ("lora.targets=[query, 1/value, down]", "lora.also_train=[embedding, final_norm, biases]")
+    llm_jax.train(recipe_in(tmp_path, "steps=3", *keys))
+    assert_both_exports_give_our_scores(tmp_path)
+
+
+def assert_pefts_adapter_loads(folder, family, changes, settings):
+    base = write_base(folder, family, **changes)
+    torch.manual_seed(0)
+    theirs = peft.get_peft_model(from_pretrained(base), peft.LoraConfig(**settings))
+    with torch.no_grad():
+        for parameter in theirs.parameters():
+            if parameter.requires_grad:
+                parameter += 0.05 * torch.randn_like(parameter)
+    theirs.save_pretrained(folder / "adapter")
+    assert_same_scores(folder / "adapter", theirs)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("family", "changes", "settings"),
+    [
+        ("t5", {}, {"target_modules": "all-linear", "use_rslora": True, "modules_to_save": ["lm_head"]}),
+        (
+            "llama",
+            {},
+            {
+                "target_modules": ["q_proj", "k_proj", "embed_tokens", "lm_head"],
+                "rank_pattern": {r"layers\.1\.self_attn\.q_proj": 3},
+                "alpha_pattern": {"k_proj": 20},
+            },
+        ),
+    ],
+)
+def test_pefts_own_adapters_load(family, changes, settings, tmp_path):
+    assert_pefts_adapter_loads(tmp_path, family, changes, settings)
