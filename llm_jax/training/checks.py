@@ -11,6 +11,7 @@ from llm_jax.data.batches.pipeline import TrainingData
 from llm_jax.errors import UserError
 from llm_jax.models.build import annotated_params, build
 from llm_jax.models.outline import outline
+from llm_jax.models.upcycling import source_config
 from llm_jax.runs.run import Run
 from llm_jax.runs.stored_model import open_model
 from llm_jax.settings.overrides import flatten
@@ -63,10 +64,12 @@ def check_starting_weights(recipe: Recipe, name: str) -> None:
             f"One rate applies throughout the model: model.dropout={recipe.model.dropout}."
         )
     stored = model.config
-    ours, theirs = (jax.tree.map(jnp.shape, annotated_params(config)) for config in (recipe.model, stored))
+    wanted = source_config(recipe.model, stored)
+    ours, theirs = (jax.tree.map(jnp.shape, annotated_params(config)) for config in (wanted, stored))
     if ours != theirs:
-        before, now = flatten(stored.model_dump()), flatten(recipe.model.model_dump())
-        changed = ", ".join(f"model.{key} ({before.get(key)} there)" for key in now if before.get(key) != now[key])
+        before, now = flatten(stored.model_dump()), flatten(wanted.model_dump())
+        differing = [key for key in now | before if before.get(key) != now.get(key)]
+        changed = ", ".join(f"model.{key} ({before.get(key)} there)" for key in differing)
         raise UserError(f"The weights of {name} do not fit the recipe's model. Remove {changed}.")
 
 

@@ -9,6 +9,7 @@ from llm_jax.models.build import annotated_params
 from llm_jax.models.freezing.adapters import KERNEL, linear_kernels
 from llm_jax.models.freezing.config import EVERY_MATRIX
 from llm_jax.models.transformer import Params
+from llm_jax.models.upcycling import source_config, upcycle
 from llm_jax.runs.base import Base, content_of, held_as, own_base, read_base, stored_base
 from llm_jax.runs.model_handle import StoredModel
 from llm_jax.runs.run import Run
@@ -27,33 +28,47 @@ def abstract_base(recipe: Recipe, mesh: Mesh) -> Params:
     return place(recipe.partition.annotated_base(frozen_type(recipe)), mesh)
 
 
+def starting_params(recipe: Recipe, mesh: Mesh, model: StoredModel | None) -> Params:
+    """Those of `model`, the recipe's `init_from`, or else random ones."""
+    if model is None:
+        return new_model(recipe, mesh)
+    if _is_upcycled(recipe, model):
+        return upcycle(model.params(mesh), model.config, recipe.model, recipe.seed, mesh)
+    return model.read(abstract_base(recipe, mesh))
+
+
+def _is_upcycled(recipe: Recipe, model: StoredModel) -> bool:
+    return source_config(recipe.model, model.config) != recipe.model
+
+
+def _has_a_home(recipe: Recipe, model: StoredModel | None) -> bool:
+    """Whether the starting weights can be read again. Random ones cannot: another chip may draw other last bits."""
+    return model is not None and not model.name.startswith(IN_MEMORY) and not _is_upcycled(recipe, model)
+
+
 def new_base(recipe: Recipe, model: StoredModel | None, params: Params) -> Base:
-    run, content = Run(recipe.run), content_of(params, model)
-    if model is None or _has_no_home(model.name):
-        return own_base(run, content)
-    return Base.of(run, model.name, model.step, content)
-
-
-def _has_no_home(name: str | None) -> bool:
-    return name is None or name.startswith(IN_MEMORY)
+    if model and _has_a_home(recipe, model):
+        return Base.of(Run(recipe.run), model.name, model.step, content_of(params, model))
+    return own_base(Run(recipe.run), content_of(params))
 
 
 def save_base_if_it_has_no_home(recipe: Recipe, run: Run, mesh: Mesh, tokenizer: Tokenizer) -> None:
-    """Once, at a run's first start. Random weights are saved too, since another chip may draw other last bits."""
-    if not recipe.freezes or not _has_no_home(recipe.init_from):
+    """Once, at the first start of a run that freezes weights."""
+    model = open_model(recipe.init_from) if recipe.init_from else None
+    if _has_a_home(recipe, model):
         return
     if hosts.is_leader():
         run.held_claim.confirm()
         storage.remove_tree(run.base_folder)  # of a start that saved no checkpoint
     hosts.all_agree(True)
-    params = open_model(recipe.init_from).params(mesh) if recipe.init_from else new_model(recipe, mesh)
+    params = starting_params(recipe.replace(frozen_precision="float32"), mesh, model)
     SavedModel(run.base_folder).write({"model": recipe.model.model_dump(mode="json")}, params, tokenizer)
 
 
 def read_frozen(recipe: Recipe, mesh: Mesh, run: Run, moved_to: str | None) -> tuple[Params, Base]:
     """From the base of `run`, which is the recipe's own run or the one that it forks. Also the record of that base."""
     recorded = stored_base(run)
-    new_place = None if _has_no_home(moved_to) else moved_to
+    new_place = None if str(moved_to).startswith(IN_MEMORY) else moved_to
     params, model = read_base(run, abstract_base(recipe, mesh), open_model, new_place)
     frozen = held_as(recipe.partition.split(params)[1], abstract_state(recipe, mesh)[FROZEN])
     return frozen, Base.of(Run(recipe.run), model.name, model.step, recorded.content)

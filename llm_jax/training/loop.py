@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from jax.sharding import Mesh
 
 from llm_jax.data.batches.pipeline import TrainingData
@@ -60,5 +61,10 @@ def _lag(step: CompiledStep) -> int:
 
 def _read(results: dict[str, Any], number: int) -> dict[str, float]:
     """Waits for the step. The loss comes first, in the row and as the name of a fault."""
-    in_order = {"loss": results["loss"]} | results
-    return {name: require_finite(name.replace("_", " "), float(value), number) for name, value in in_order.items()}
+    figures = {}
+    for name, value in ({"loss": results["loss"]} | results).items():
+        if np.ndim(value):  # A vector that a block has sown.
+            figures |= {f"{name}/{index}": each for index, each in enumerate(value.tolist())}
+        else:
+            figures[name] = float(value)
+    return {name: require_finite(name.replace("_", " "), value, number) for name, value in figures.items()}

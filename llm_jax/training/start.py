@@ -10,9 +10,9 @@ from llm_jax.runs.restoring import restore, restore_step
 from llm_jax.runs.run import Run
 from llm_jax.runs.stored_model import open_model
 from llm_jax.training.fork import Parent
-from llm_jax.training.frozen_base import abstract_base, new_base, read_frozen
+from llm_jax.training.frozen_base import new_base, read_frozen, starting_params
 from llm_jax.training.recipes.recipe import Recipe
-from llm_jax.training.state import FROZEN, State, abstract_state, changing_part, initial_state, new_model
+from llm_jax.training.state import FROZEN, State, abstract_state, changing_part, initial_state
 
 
 class Start(NamedTuple):
@@ -45,7 +45,7 @@ def _with_frozen(start: Start, recipe: Recipe, mesh: Mesh, run: Run, moved_to: s
 
 def begin(recipe: Recipe, mesh: Mesh) -> Start:
     model = open_model(recipe.init_from) if recipe.init_from else None
-    params = model.read(abstract_base(recipe, mesh)) if model else new_model(recipe, mesh)
+    params = starting_params(recipe, mesh, model)
     origin = {"model": model.name, "step": model.step} if model else {"model": None, "step": 0}
     base = new_base(recipe, model, params) if recipe.freezes else None
     return Start(0, initial_state(recipe, mesh, params), origin, base)

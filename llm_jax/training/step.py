@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 from llm_jax.layers.config import Execution
 from llm_jax.models.build import build
-from llm_jax.models.loss import Arrays, LossSums, loss_sums, summed_cross_entropy
+from llm_jax.models.loss import Arrays, LossSums, loss_sums, means, summed_cross_entropy
 from llm_jax.models.transformer import Params
 from llm_jax.ops.attention import Kernel
 from llm_jax.ops.matmul import exact_in_float32
@@ -60,7 +60,7 @@ def train_step(
     with jax.named_scope("optimizer"):
         targets = jnp.maximum(batch["weights"].sum(), 1)
         totals = loss_totals | {"gradient_norm": optax.tree.norm(gradient_sums)}
-        metrics = {name: total / targets for name, total in totals.items()}
+        metrics = means(totals, targets)
         gradients = recipe.optimizer.clipped_mean(gradient_sums, targets)
         params, optimizer_state = recipe.optimizer.update(
             state["params"], gradients, state["optimizer"], controls.step, controls.learning_rate, metrics["loss"]
@@ -90,7 +90,7 @@ def _summed_gradients(
         return sums(batch, rows)
     zeros = jax.lax.with_sharding_constraint(jax.tree.map(jnp.zeros_like, params), layout)
     gradients, losses = jax.lax.scan(add_microbatch, zeros, _microbatches((batch, rows), recipe.microbatches))
-    return gradients, jax.tree.map(jnp.sum, losses)
+    return gradients, jax.tree.map(lambda each: each.sum(0), losses)
 
 
 def eval_step(recipe: Recipe, execution: Execution, params: Params, batch: Arrays) -> jax.Array:

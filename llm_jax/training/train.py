@@ -175,7 +175,7 @@ def _train(prepared: _Prepared, run: Run, mesh: Mesh, on_step: OnStep | None, de
     start = start or begin(recipe, mesh)
     interrupts.raise_if_any()
     _write_run_files(prepared, run, start)
-    if not prepared.stored and not prepared.parent:
+    if recipe.freezes and not prepared.stored and not prepared.parent:
         save_base_if_it_has_no_home(recipe, run, mesh, data.tokenizer)
     with standard_hooks(recipe, run, mesh, start.step, evaluating, on_step, deadline) as hooks:
         state = run_steps(step, start.state, start.step, data, mesh, hooks)

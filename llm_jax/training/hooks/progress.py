@@ -6,8 +6,8 @@ import time
 from jax.sharding import Mesh
 
 from llm_jax import terminal
-from llm_jax.models.costs import training_flops
 from llm_jax.sharding.chips import peak_flops
+from llm_jax.training.estimates.frozen import training_flops
 from llm_jax.training.hooks.hook import FinishedStep, Hook
 from llm_jax.training.recipes.recipe import Recipe
 
@@ -19,7 +19,7 @@ def seconds_at_peak(recipe: Recipe, mesh: Mesh) -> float | None:
     peak = peak_flops(mesh.devices.flat[0].device_kind)
     if peak is None:
         return None
-    return recipe.batch_size * training_flops(recipe.model, *recipe.lengths) / peak / mesh.size
+    return recipe.batch_size * training_flops(recipe) / peak / mesh.size
 
 
 class Meter(Hook):

@@ -73,7 +73,7 @@ def _warn_of_keys_that_outrank_the_preset(recipe: Recipe, before: dict[str, Any]
         return
     as_published, as_resolved = ModelConfig.parse(preset_fields(str(name))).model_dump(), recipe.model.model_dump()
     inherited = [key for key in group(before, "model") if key not in group(changes, "model")]
-    kept = [f"model.{key}={as_resolved[key]}" for key in inherited if as_resolved[key] != as_published[key]]
+    kept = [f"model.{key}={as_resolved.get(key)}" for key in inherited if as_resolved.get(key) != as_published.get(key)]
     if kept:
         terminal.warn(
             f"The recipe's own {', '.join(kept)} outrank model.preset={name}. "
