@@ -35,6 +35,8 @@ class StoredModel:
     # Of a model that is computed from another, once it is read: a digest of what went in. The result's last bits may
     # depend on the mesh.
     content: str | None = None
+    # Of a model that rests on a base: the `lora` and `freeze` of a recipe that trains the same weights.
+    find_tuning: Callable[[], dict[str, Any]] = dict
 
     def tokenizer(self) -> Tokenizer:
         find = self.find_tokenizer or functools.partial(load_tokenizer, self.name)

@@ -57,6 +57,7 @@ def open_adapter(name: str, open_model: Opener, base: StoredModel | None = None)
     model = dataclasses.replace(
         base, name=name, _read_params=read_params, find_tokenizer=find_tokenizer, loaded_tokenizer=None, step=None
     )
+    model.find_tuning = lambda: {"lora": Adapter(_weights_file(name), settings, base.config).nearest_lora()}
     return model
 
 

@@ -105,6 +105,7 @@ def _open_run(address: Address, open_base: Opener, moved_base: str | None = None
     read = read_with_base if "base" in recipe else read_checkpoint
     step = chosen_step or max(run.saved_steps(), default=None)
     model = StoredModel(str(address), config, (), read, trained_length=recipe.get("length"), step=step)
+    model.find_tuning = lambda: {key: recipe[key] for key in ("lora", "freeze") if key in recipe}
     return model
 
 

@@ -17,6 +17,7 @@ from llm_jax.interchange.hf_import import list_faults
 from llm_jax.interchange.hf_tensors import HEAD, Tensor, convert, is_vocabulary, parameter_shapes, tensors
 from llm_jax.interchange.peft.settings import MERGE_IN_PEFT, PREFIX, AdapterSettings
 from llm_jax.interchange.placement import put
+from llm_jax.models.architecture import architecture_of
 from llm_jax.models.config import ModelConfig
 from llm_jax.models.freezing.adapters import add_product
 from llm_jax.models.transformer import Params
@@ -68,6 +69,26 @@ class Adapter:
             shape = leaves[path].shape
             leaves[path] = add_product(leaves[path], *_stacked(by_layer, shape), np.ones(shape[:-2], np.float32))
         return traverse_util.unflatten_dict(leaves, sep="/")
+
+    def nearest_lora(self) -> dict[str, Any]:
+        """The recipe's `lora` with the same matrices. That has one rank, and trains a table whole or not at all."""
+        adapted = [(path, layer) for path, by_layer in self._factors.items() for layer in by_layer]
+        kernels = [(path, layer) for path, layer in adapted if path.endswith("/kernel")]
+        whole = [*self._replacements, *(each for each in adapted if each not in kernels)]
+        rank = max(len(self._factors[path][layer].right) for path, layer in adapted)
+        return {"rank": rank, "targets": self._names(kernels), "also_train": self._names(whole)}
+
+    def _names(self, parts: list[tuple[str, Any]]) -> list[str]:
+        """As `lora.targets` takes them, with the layer's number where not all layers have it."""
+        counts, shapes, names = collections.Counter(path for path, _ in parts), parameter_shapes(self._config), []
+        for path, place in parts:
+            if place is None or counts[path] == shapes[path][0]:
+                names.append(path)
+                continue
+            stack, group, rest = path.split("/", 2)
+            layer = getattr(architecture_of(self._config), stack).groups()[group][place[0]]
+            names.append(f"{stack}/layers/{layer}/{rest}")
+        return list(dict.fromkeys(names))
 
     def _parse(self, content: bytes) -> dict[str, np.ndarray]:
         try:
