@@ -40,7 +40,9 @@ def behind_barriers(function: Function) -> Function:
 
     def backward(inputs: tuple[jax.Array, ...], gradient: jax.Array) -> Any:
         inputs = jax.lax.optimization_barrier(inputs)  # Not the gradient, so that dropout's own fuses with this.
-        return jax.lax.optimization_barrier(jax.vjp(function, *inputs)[1](gradient))
+        gradients = jax.vjp(function, *inputs)[1](gradient)
+        of_floats = jax.tree.map(lambda each: None if each.dtype == jax.dtypes.float0 else each, gradients)  # not of seeds
+        return jax.lax.optimization_barrier(of_floats)
 
     wrapped = jax.custom_vjp(function)
     wrapped.defvjp(lambda *inputs: (function(*inputs), inputs), backward)

@@ -18,7 +18,8 @@ from llm_jax.ops.dropout import dropout
 from llm_jax.ops.experts.dispatch import cutting, dispatch
 from llm_jax.ops.experts.loops import Tokens
 from llm_jax.ops.experts.projection import project
-from llm_jax.ops.recompute import Remat
+from llm_jax.ops.matmul import add_bias
+from llm_jax.ops.recompute import Remat, recomputed
 from llm_jax.sharding.axes import Axes
 
 EXPERTS = "experts"  # their module's name in the tree
@@ -84,13 +85,18 @@ def _expert(config: LayerConfig, float8: bool, weights: dict[str, jax.Array], ti
 
     def project_input(name: str) -> jax.Array:
         projected = project(tile.x, weights[f"{name}/kernel"], float8)
-        return projected + weights[f"{name}/bias"] if config.bias else projected
+        return add_bias(projected[None], weights[f"{name}/bias"])[0] if config.bias else projected
 
-    # Gated ahead of the last product, so that the gates' gradient does not need that product again.
-    hidden = gates * activate(config.ffn, *map(project_input, _inputs(config)))
-    if tile.seeds is not None:
-        hidden *= _dropout_scales(config, tile.seeds, hidden.shape[1])
-    output = project(hidden.astype(dtype), weights["down/kernel"], float8)
+    @recomputed
+    def hidden_of(gates: jax.Array, seeds: jax.Array | None, *projected: jax.Array) -> jax.Array:
+        """Gated ahead of the last product, so that the gates' gradient does not need that product again."""
+        hidden = gates * activate(config.ffn, *projected)
+        if seeds is not None:
+            hidden *= _dropout_scales(config, seeds, hidden.shape[1])
+        return hidden.astype(dtype)
+
+    hidden = hidden_of(gates, tile.seeds, *map(project_input, _inputs(config)))
+    output = project(hidden, weights["down/kernel"], float8)
     if config.bias:
         parts = config.d_ff // hidden.shape[1]  # Their outputs will be summed.
         output += gates * weights["down/bias"] / parts

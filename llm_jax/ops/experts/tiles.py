@@ -13,14 +13,16 @@ from flax import struct
 
 # The fewest and the most rows. A small tile waits for its matrices to be read, and a large one takes memory.
 _ROWS = {"cpu": (64, 1024), "gpu": (512, 4096), "tpu": (512, 4096)}
-_TILES_FOR_AN_EXPERT = 4  # at an even load. Half of its last tile is padding, on average.
+_ROW_MULTIPLE = {"cpu": 16, "gpu": 128, "tpu": 128}
+_SHARE_OF_AN_EVEN_LOAD = 3 / 8  # Three tiles then hold a load that is up to an eighth over.
 
 
 def tile_rows(tokens: int, experts_per_token: int, num_experts: int, devices: int, platform: str) -> int:
     """Where each of the `devices` along `mesh.expert` has so many `tokens`. It is a multiple of `devices`."""
     fewest, most = _ROWS[platform]
     even_load = devices * tokens * experts_per_token / num_experts
-    rows = 2 ** round(math.log2(even_load / _TILES_FOR_AN_EXPERT))
+    multiple = _ROW_MULTIPLE[platform]
+    rows = multiple * math.ceil(_SHARE_OF_AN_EVEN_LOAD * even_load / multiple)
     rows = min(max(rows, fewest), most)
     return devices * min(math.ceil(rows / devices), tokens)
 
