@@ -1,5 +1,6 @@
 """A conversation that goes on: its history, held within the model's length, and each answer as it is written."""
 
+import itertools
 from collections.abc import Generator, Iterable, Iterator
 
 from llm_jax import terminal
@@ -19,6 +20,7 @@ class Dialogue:
         """`opening` is the system turn, or nothing. It is never dropped."""
         self._config, self._encoder, self._opening, self._options = lm.config, encoder, opening, options
         self._writer = lm.writer(stop_ids=encoder.tokenizer.stop_ids)
+        self._turn_numbers = itertools.count()  # so that each answer has its own draws
         self.history: list[Message] = []  # the user's and the assistant's turns, in turn
         self.was_cut = False  # whether the last answer reached its limit
 
@@ -29,13 +31,15 @@ class Dialogue:
         ids: list[int] = []
 
         def tokens() -> Iterator[int]:
-            for token in self._writer.write(prompt, limit, self._options):
+            for token in self._writer.write(prompt, limit, self._options, next(self._turn_numbers)):
                 ids.append(token)
                 yield token
 
+        pieces = whole_characters(self._encoder.tokenizer, tokens())
+        first = next(pieces)  # It may yet be refused, for want of memory.
         text = ""
         try:
-            for piece in whole_characters(self._encoder.tokenizer, tokens()):
+            for piece in itertools.chain([first], pieces):
                 text += piece
                 yield piece
         finally:

@@ -44,9 +44,9 @@ class Writer:
         with running():
             self._rows = shards("batch")  # Each device needs a row, so all get the same one.
 
-    def write(self, prompt: Sequence[int], limit: int, options: Options) -> Iterator[int]:
-        """At most `limit` tokens, without the stop token."""
-        sampling = search.Sampling.of(options, [0] * self._rows) if options.samples else None
+    def write(self, prompt: Sequence[int], limit: int, options: Options, place: int = 0) -> Iterator[int]:
+        """At most `limit` tokens, without the stop token. They are drawn as for a prompt at this `place` in a list."""
+        sampling = search.Sampling.of(options, [place] * self._rows) if options.samples else None
         with self._running():
             logits, memory = self._read_prompt(list(prompt), limit)
         for position in range(limit):

@@ -3,6 +3,7 @@ import datetime
 import json
 import multiprocessing
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -238,3 +239,11 @@ def test_a_tokenizer_with_nothing_to_carry_stores_no_new_key(tmp_path):
         "clean_up_tokenization_spaces",
         "model_input_names",
     }
+
+
+def test_a_stored_tokenizer_with_a_template_opens():
+    tokenizer = load_tokenizer(Path(__file__).parents[1] / "stored/chat-tokenizer-1")
+    ((ids, answers),) = ChatEncoder(tokenizer).conversations([turns("a", "b")])
+    assert ids.tolist() == [259, 53, 51, 51, 52, 262, 100, 266, 262, 101, 266]
+    assert answers == [(9, 11)]
+    assert (tokenizer.stop_ids, tokenizer.usage.model_max_length) == ((77, 1, 266), 150)
