@@ -51,5 +51,5 @@ def tables_in(name: str, paths: list[str]) -> list[AnyPath]:
     files = files_in(name, paths)
     prepared = [path for path in files if path.is_dir()]
     if prepared:
-        raise UserError(f"{prepared[0]} is prepared text, which has no inputs and targets. Give the tables instead.")
+        raise UserError(f"{prepared[0]} is prepared text or task data, which is not scored as a task. Give the tables.")
     return files

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
+from llm_jax.data.config import READER_VERSION
 from llm_jax.data.readers.suites import SUITES, Suite, suite_named
 from llm_jax.evaluation.arguments import tables_in
 from llm_jax.evaluation.suite import combine, is_whole, whole_tasks
@@ -34,7 +35,14 @@ class Benchmark:
 
 
 def prepare_benchmark(
-    task: str, data: Sequence[str], config: ModelConfig, tokenizer: Tokenizer, *, length: int, limit: int | None = None
+    task: str,
+    data: Sequence[str],
+    config: ModelConfig,
+    tokenizer: Tokenizer,
+    *,
+    length: int,
+    limit: int | None = None,
+    reader_version: int = READER_VERSION,
 ) -> Benchmark:
     """Reads, checks and encodes the first `limit` examples of a task, or of each set of a suite. Needs no weights."""
     suite = suite_named(task)
@@ -42,7 +50,8 @@ def prepare_benchmark(
     if suite:
         sets, _ = read_suite_rows(suite, data, Selection(limit))
     else:
-        kind = load_scored_kind(task, also=SUITES)
+        # The task's special tokens are read as the run learns them. No task was ever scored by version 1's rules.
+        kind = load_scored_kind(task, also=SUITES, version=max(reader_version, 2))
         sets = {figure_prefix(task): kind.read(tables_in("data", list(data)), Selection(limit), (), needs_labels=True)}
     jobs = {name: rows.job(config, tokenizer, length, Options()) for name, rows in sets.items()}
     scorers = {name: job.scorer.with_fixed_shapes() for name, job in jobs.items()}

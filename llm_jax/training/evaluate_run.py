@@ -43,7 +43,7 @@ def evaluate_run(model: str | Path, *overrides: str) -> dict[str, float]:
         data = open_training_data(recipe, config)
         if data.fingerprint != config["fingerprints"]["data"]:
             terminal.warn(f"This is not the data that {address.run} was trained on, so the held-out rows may differ.")
-        tasks = ScoredTasks(recipe, data.tokenizer)
+        tasks = ScoredTasks(recipe, data.tokenizer, data.reader_version)
         settled = settings_to_try(recipe, mesh)[0]
         params = stored_model.params(mesh)
         loss = HeldOutLoss(settled, execution_of(settled), mesh, data).of(params)

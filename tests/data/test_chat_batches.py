@@ -128,6 +128,16 @@ def test_turns_that_the_template_rejects_are_refused_with_their_line(opened, tmp
         opened([row(SHORT), row(SHORT), row(TALK)], "data.chat_template=strict.jinja")
 
 
+def test_a_template_gets_an_answers_reasoning(opened, tmp_path):
+    (tmp_path / "t.jinja").write_text(
+        "{% for m in messages %}{{ m.role + ':' + m.reasoning_content | default('') + m.content + eos_token }}"
+        "{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    thoughtful = row(SHORT)
+    thoughtful["messages"][1]["reasoning_content"] = "Hm. "
+    assert examples(opened([thoughtful], "data.chat_template=t.jinja")) == {"user:x¶assistant:«Hm. y¶»"}
+
+
 def test_conversations_under_another_task_are_refused_with_the_right_one(opened):
     with pytest.raises(UserError, match="For conversations, the task is chat"):
         opened([row(SHORT)], "data.task=null")

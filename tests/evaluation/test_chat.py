@@ -107,6 +107,15 @@ def test_a_tasks_special_tokens_are_those_of_training(tmp_path, key, cell):
     assert result.predictions[0]["input"] == "a</s></s>A:"
 
 
+@pytest.mark.parametrize(("version", "prompt"), [(1, "c</s>A:"), (2, "c</s>A:"), (3, "c¶A:")])
+def test_a_run_scores_special_tokens_as_its_reader_version_learns_them(tmp_path, version, prompt):
+    (tmp_path / "b.csv").write_text("q,target\nc,d\n")
+    (tmp_path / "t.yaml").write_text('input: "{q}</s>A:"')
+    lm = model()
+    benchmark = prepare_benchmark("t.yaml", ["b.csv"], lm.config, lm.tokenizer, length=64, reader_version=version)
+    assert benchmark.scorers["t"].prompts.pairs == [(ids(prompt), [])]
+
+
 def test_a_generated_answer_is_right_without_the_templates_closing_token(tmp_path, monkeypatch):
     (tmp_path / "b.csv").write_text("q,a\nc,d\n")
     (tmp_path / "t.yaml").write_text('input: "{q}</s>A:"\ntarget: "{a}</s>"')

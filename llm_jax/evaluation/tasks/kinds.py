@@ -3,6 +3,7 @@
 import pkgutil
 from collections.abc import Iterable
 
+from llm_jax.data.config import READER_VERSION
 from llm_jax.data.readers.kinds import load_kind
 from llm_jax.evaluation.tasks.job import ScoredKind
 
@@ -13,7 +14,7 @@ _SCORED_KINDS = {
 }
 
 
-def load_scored_kind(task: str | None, also: Iterable[str]) -> ScoredKind:
+def load_scored_kind(task: str | None, also: Iterable[str], version: int = READER_VERSION) -> ScoredKind:
     """`also` are other names that the caller accepts, for the message about an unknown one."""
-    kind = load_kind(task, also=also)
+    kind = load_kind(task, version, also)
     return pkgutil.resolve_name(_SCORED_KINDS[type(kind).__name__])(kind, str(task))

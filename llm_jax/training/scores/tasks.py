@@ -3,7 +3,7 @@
 import collections
 
 from llm_jax.data.batches.suite_sources import held_out_task
-from llm_jax.data.config import Source
+from llm_jax.data.config import READER_VERSION, Source
 from llm_jax.data.readers.corpus import digest
 from llm_jax.data.readers.suites import suite_named
 from llm_jax.errors import UserError
@@ -17,9 +17,9 @@ from llm_jax.training.scores.best_steps import Rows, describe_best_steps
 
 
 class ScoredTasks:
-    def __init__(self, recipe: Recipe, tokenizer: Tokenizer) -> None:
+    def __init__(self, recipe: Recipe, tokenizer: Tokenizer, reader_version: int = READER_VERSION) -> None:
         entries = _trained_tasks(recipe) if recipe.eval.tasks == "trained" else recipe.eval.tasks
-        self._benchmarks = [(entry, _prepare(entry, recipe, tokenizer)) for entry in entries]
+        self._benchmarks = [(entry, _prepare(entry, recipe, tokenizer, reader_version)) for entry in entries]
         self.figure_names = [
             _renamed(entry, figure) for entry, benchmark in self._benchmarks for figure in benchmark.figure_names
         ]
@@ -50,13 +50,19 @@ class ScoredTasks:
         return figures
 
 
-def _prepare(entry: ScoredTask, recipe: Recipe, tokenizer: Tokenizer) -> Benchmark:
+def _prepare(entry: ScoredTask, recipe: Recipe, tokenizer: Tokenizer, reader_version: int) -> Benchmark:
     most = recipe.model.max_length
     if entry.length and entry.length > most:
         raise UserError(f"eval.tasks: length {entry.length:,} is more than the model's {most:,} tokens. Lower it.")
     try:
         benchmark = prepare_benchmark(
-            entry.task, entry.data, recipe.model, tokenizer, length=entry.length or most, limit=entry.limit
+            entry.task,
+            entry.data,
+            recipe.model,
+            tokenizer,
+            length=entry.length or most,
+            limit=entry.limit,
+            reader_version=reader_version,
         )
     except UserError as error:
         raise UserError(f"eval.tasks: {error}") from None

@@ -53,7 +53,7 @@ def with_system_column(row: Row, messages: list[Message]) -> list[Message]:
     system = said_by("system", filled.text(columns[0]))
     if messages[0].role != "system":
         return [system, *messages]
-    if messages[0] != system:
+    if messages[0].content != system.content:
         raise row.error(f"the column {columns[0]!r} and the first message are two different system turns. Keep one.")
     return messages
 
@@ -66,9 +66,9 @@ def refuse_tools(row: Row) -> None:
 
 
 def _best_of(row: Row, *names: str) -> str | None:
-    """The first that is filled or, failing that, the first that is there. CSV has an empty cell for a null."""
+    """The first that is not empty or, failing that, the first that is there. CSV has an empty cell for a null."""
     present = [name for name in names if name in row.cells]
-    filled = [name for name in present if is_filled(row, name)]
+    filled = [name for name in present if row.cells[name] != ""]
     return next(iter(filled or present), None)
 
 

@@ -15,6 +15,7 @@ _SPELLINGS = {
 _ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
 _TOOL_ROLES = ("tool", "tool_call", "tool_response", "function", "function_call", "observation", "ipython")
 _TOOL_KEYS = ("tool_calls", "function_call")
+_READ_BY_TEMPLATES = ("name", "reasoning_content", "reasoning", "thinking")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _NO_VALUE = (None, "", "[]", [], {})
 _EXPECTED = 'a list such as [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]'
@@ -26,9 +27,10 @@ class Message(NamedTuple):
     role: str  # "system", "user" or "assistant"
     content: str
     is_learned: bool = False  # Only an assistant's is, unless its `weight` is 0.
+    extras: tuple[tuple[str, str], ...] = ()  # Those of _READ_BY_TEMPLATES that it has, with their texts.
 
     def for_template(self) -> dict[str, str]:
-        return {"role": self.role, "content": self.content}
+        return {"role": self.role, "content": self.content, **dict(self.extras)}
 
 
 def said_by(role: str, content: str) -> Message:
@@ -95,7 +97,9 @@ def _message(item: Row, number: int) -> Message:
         raise item.error(f"message {number}: {unknown('role', spelling[:60], [*_SPELLINGS, 'human', 'gpt'])}")
     role = _ROLES[spelling]
     content = _content(item, number, _key(item, number, "content", "value", "text"))
-    return Message(role, content, is_learned=role == "assistant" and _has_weight(item, number))
+    is_learned = role == "assistant" and _has_weight(item, number)
+    extras = tuple((key, item.text(key)) for key in _READ_BY_TEMPLATES if isinstance(item.cells.get(key), str))
+    return Message(role, content, is_learned, extras)
 
 
 def _key(item: Row, number: int, *spellings: str) -> str:
