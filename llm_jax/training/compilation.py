@@ -11,6 +11,7 @@ from llm_jax.errors import RunError
 from llm_jax.layers.config import Execution
 from llm_jax.models.loss import Arrays
 from llm_jax.ops.attention import Kernel
+from llm_jax.ops.attention.sequence import uneven_deal
 from llm_jax.sharding import hosts
 from llm_jax.sharding.memory import SMALLER_STEP, device_capacity, require_room
 from llm_jax.training.auto.step_settings import settings_to_try
@@ -41,6 +42,8 @@ def compile_step(recipe: Recipe, mesh: Mesh, kernels: Mapping[str, Kernel] | Non
             require_room("A training step", peak_bytes(compiled), mesh, SMALLER_STEP)
         fits = compiled is not None and peak_bytes(compiled) <= device_capacity(mesh)
         if hosts.all_agree(fits) and compiled:
+            if waste := uneven_deal(settled.batch_size // settled.microbatches, settled.model.num_heads):
+                terminal.warn(waste)
             return CompiledStep(settled, execution, compiled)
         if not is_last:
             terminal.warn("That step does not fit in a device's memory, so auto takes the next setting.")
