@@ -16,7 +16,7 @@ from llm_jax.interchange.hf_config import as_in_transformers
 from llm_jax.interchange.hf_import import list_faults
 from llm_jax.interchange.hf_tensors import HEAD, Tensor, convert, is_vocabulary, parameter_shapes, tensors
 from llm_jax.interchange.peft.settings import MERGE_IN_PEFT, PREFIX, AdapterSettings
-from llm_jax.interchange.placement import put
+from llm_jax.interchange.placement import Place, put
 from llm_jax.models.architecture import architecture_of
 from llm_jax.models.config import ModelConfig
 from llm_jax.models.freezing.adapters import add_product
@@ -44,8 +44,8 @@ class Adapter:
         content = file.read_bytes()
         self.digest = hashlib.sha256(content).hexdigest()
         self._unread = self._parse(content)
-        self._factors: dict[str, dict[int | None, Factors]] = collections.defaultdict(dict)  # by path and layer
-        self._replacements: dict[tuple[str, int | None], np.ndarray] = {}
+        self._factors: dict[str, dict[Place | None, Factors]] = collections.defaultdict(dict)  # by path and layer
+        self._replacements: dict[tuple[str, Place | None], np.ndarray] = {}
         self._take_copies_of_the_embedding()
         for tensor in tensors(config):
             self._take_replacement(tensor)
@@ -121,7 +121,7 @@ class Adapter:
 
     def _our_shape(self, tensor: Tensor) -> tuple[int, ...]:
         """Of one layer, without the vocabulary's padding, and with what they fuse side by side."""
-        shape = list(self._shapes[tensor.paths[0]][0 if tensor.layer is None else 1 :])
+        shape = list(self._shapes[tensor.paths[0]][len(tensor.layer or ()) :])
         if is_vocabulary(tensor.paths[0]):
             shape[0] = self._config.vocab_size
         shape[-1] *= len(tensor.paths)
@@ -163,29 +163,30 @@ class Adapter:
         module, _, parameter = tensor.name.rpartition(".")
         path, shape = tensor.paths[0], self._our_shape(tensor)
         is_shared = path == _EMBEDDING and (self._config.tie_embeddings or self._config.encoder_decoder)
-        if parameter != "weight" or len(shape) != 2 or is_shared:
+        is_an_experts = len(tensor.layer or ()) > 1
+        if parameter != "weight" or len(shape) != 2 or is_shared or is_an_experts:
             return
-        is_lookup = path.endswith("/table") and tensor.name != HEAD
+        is_lookup = path.endswith("/table") and tensor.name != HEAD and tensor.layer is None
         a_name, b_name = (f"{module}.lora_embedding_{x}" if is_lookup else f"{module}.lora_{x}.weight" for x in "AB")
         if self._key(a_name) not in self._unread:
             return
-        inputs, outputs = shape[::-1] if tensor.name == HEAD else shape
+        is_transposed = path.endswith("/table") and not is_lookup  # The head and a router are [outputs, inputs].
+        inputs, outputs = shape[::-1] if is_transposed else shape
         rank = self._settings.rank(module)
         a = self._take(a_name, (rank, inputs)).T
         b = self._take(b_name, (outputs, rank)).T * np.float32(self._settings.scale(module))
-        left, right = (b.T, a.T) if tensor.name == HEAD else (a, b)  # Our output table is [outputs, inputs].
+        left, right = (b.T, a.T) if is_transposed else (a, b)
         for path, columns in self._columns_by_path(tensor, right).items():
             self._factors[path][tensor.layer] = Factors(left, columns)
 
 
-def _stacked(by_layer: dict[int | None, Factors], shape: tuple[int, ...]) -> Factors:
+def _stacked(by_layer: dict[Place | None, Factors], shape: tuple[int, ...]) -> Factors:
     """For a parameter of `shape`. Zeros stand for a layer without an adapter, a lower rank and a table's padding."""
     *layers, rows, columns = shape
     rank = max(len(factors.right) for factors in by_layer.values())
     left, right = np.zeros((*layers, rows, rank), np.float32), np.zeros((*layers, rank, columns), np.float32)
     for layer, factors in by_layer.items():
         own_rows, own_rank = factors.left.shape
-        index = ... if layer is None else layer
-        left[index][:own_rows, :own_rank] = factors.left
-        right[index][:own_rank] = factors.right
+        left[layer or ()][:own_rows, :own_rank] = factors.left
+        right[layer or ()][:own_rank] = factors.right
     return Factors(left, right)

@@ -12,6 +12,7 @@ from llm_jax.interchange.hf_classes import counterpart_of
 from llm_jax.interchange.hf_config import as_in_transformers
 from llm_jax.interchange.hf_tensors import HEAD, Tensor, convert, is_vocabulary, tensors
 from llm_jax.interchange.peft.settings import PREFIX
+from llm_jax.interchange.placement import Place
 from llm_jax.models.config import ModelConfig
 from llm_jax.models.freezing.adapters import adapter_paths
 from llm_jax.models.freezing.config import LoraConfig
@@ -56,14 +57,15 @@ class AdapterFiles:
             "inference_mode": True,
         }
 
-    def _find(self, path: tuple[str, ...], layer: int | None) -> np.ndarray | None:
+    def _find(self, path: tuple[str, ...], place: Place | None) -> np.ndarray | None:
         """None if it was not trained."""
         if path not in self._trained:
             return None
-        array, places = self._trained[path], self._partition.trained[path]
-        if layer is None or places is None:
-            return array if layer is None else array[layer]
-        return array[places.index(layer)] if layer in places else None
+        array, trained_layers = self._trained[path], self._partition.trained[path]
+        if place is None or trained_layers is None:
+            return array[place or ()]
+        layer, *expert = place
+        return array[trained_layers.index(layer), *expert] if layer in trained_layers else None
 
     def _put(self, name: str, array: np.ndarray) -> None:
         self.arrays[PREFIX + name] = np.ascontiguousarray(array)
@@ -101,6 +103,8 @@ class AdapterFiles:
         array, module = self._whole_array(tensor), _module(tensor)
         if array is None:
             return
+        if len(tensor.layer or ()) > 1:
+            raise UserError("lora.also_train names experts, which an adapter cannot hold here. Export the run merged.")
         siblings = [other for other in self._listed if _module(other) == module and other != tensor]
         if all(self._whole_array(other) is not None for other in siblings):
             for name in self._uses(tensor):
