@@ -153,7 +153,7 @@ def _scored_tasks(recipe: Recipe, data: TrainingData) -> "ScoredTasks | None":
         return None
     from llm_jax.training.scores.tasks import ScoredTasks  # Other runs need none of `evaluation`.
 
-    return ScoredTasks(recipe, data.tokenizer)
+    return ScoredTasks(recipe, data.tokenizer, data.reader_version)
 
 
 def _train(prepared: _Prepared, run: Run, mesh: Mesh, on_step: OnStep | None, deadline: Deadline) -> tuple[int, State]:
