@@ -217,6 +217,27 @@ def test_rows_are_fetched_ahead_and_together(s3, prepared, monkeypatch, objectiv
     assert readers == {"fetch"} and len(s3.proxy.requests) < 40 * 64 / 8
 
 
+def test_prepared_examples_give_the_batches_of_a_disk_and_are_fetched_ahead(s3, command, tmp_path, monkeypatch):
+    monkeypatch.setattr(prepare, "SHARD_BYTES", 1)
+    for seed in range(2):
+        rows = (json.dumps({"input": text, "target": text[:5]}) + "\n" for text in texts(seed, 3000, 40))
+        fill(tmp_path / "raw", {f"{seed}.jsonl": "".join(rows).encode()})
+    out = s3.path / "out"
+    options = ["--task=null", "--tokenizer=bytes", "--model-kind=encoder-decoder", "--out", out]
+    assert command("prepare", tmp_path / "raw", *options)[0] == 0
+    opened("text_to_text", train=out)
+    s3.proxy.reset()
+    data = opened("text_to_text", train=out)
+    assert s3.proxy.bytes_down < 50_000  # A second start reads no examples.
+
+    s3.proxy.reset()
+    batches = first_batches(data, 20)
+    assert len(s3.proxy.requests) < 20
+    on_a_disk = opened("text_to_text", train=tmp_path / "raw", tokenizer="bytes")
+    assert data.fingerprint == on_a_disk.fingerprint
+    np.testing.assert_equal([batches, data.eval_batches(2)], [first_batches(on_a_disk, 20), on_a_disk.eval_batches(2)])
+
+
 def test_a_few_rows_cost_a_few_pages(s3, prepared):
     data = opened(train=uploaded(prepared, s3), batch_size=4)
     s3.proxy.reset()

@@ -34,7 +34,10 @@ def prepare(
     ] = "bpe:8192",
     column: Annotated[str, typer.Option(help="The column of a table that holds the documents.")] = "text",
     task: Annotated[
-        str | None, typer.Option(help="Prepare the examples of this task: a shipped one, such as chat, or a task file.")
+        str | None,
+        typer.Option(
+            help="Prepare a task's examples: a shipped one, a task file, or null for input and target columns."
+        ),
     ] = None,
     model_kind: Annotated[
         str | None,
@@ -114,13 +117,14 @@ def _examples(
 
     if suite_named(task):
         raise UserError(f"{task} is a suite. Prepare each of its tasks by itself, or give `train` the suite's folder.")
-    kind = load_kind(task, version, also=())
+    name = None if task.strip().lower() in ("null", "none") else task  # as in a recipe
+    kind = load_kind(name, version, also=())
     if chat_template is not None and not kind.uses_chat_template:
         raise UserError(f"--chat-template has no effect on {task}, whose rows are not conversations. Remove it.")
     spelt: Any = re.sub(r"[_\s]", "-", model.strip().lower())
     if spelt not in get_args(ModelKind):
         raise unknown("kind of model", model, get_args(ModelKind))
-    return TaskExamples(task, kind, spelt, version, depends_on_order_of_names(files, version), chat_template)
+    return TaskExamples(name, kind, spelt, version, depends_on_order_of_names(files, version), chat_template)
 
 
 def _usual_model_kind(tokenizer: "Tokenizer | str") -> str:

@@ -45,7 +45,7 @@ def read_plan(folder: AnyPath) -> dict[str, Any]:
 
 def settings_for_task(plan: dict[str, Any]) -> str:
     """Those with which a run takes prepared examples."""
-    return f"data.task={plan['task_name']}" if plan["task_name"] else "objective.name=text_to_text and no task"
+    return f"data.task={plan['task_name']}" if plan["task_name"] else "objective.name=text_to_text data.task=null"
 
 
 def stored_tokenizer(folder: AnyPath) -> Tokenizer:

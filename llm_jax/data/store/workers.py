@@ -24,7 +24,7 @@ def own_module(name: str) -> tuple[list[str], dict[str, str]]:
 
 
 class Workers:
-    """`function` is pickled once for each. A UserError that it raises comes out of the future."""
+    """`function` is pickled once for each. A UserError or RunError that it raises comes out of the future."""
 
     def __init__(self, function: Callable[[Any], Any], count: int) -> None:
         self._function = pickle.dumps(function)
@@ -51,7 +51,7 @@ class Workers:
                 f"A process that was tokenising stopped with status {worker.wait()}. Run the same command again."
             ) from None
         self._idle.put(worker)
-        if isinstance(answer, UserError):
+        if isinstance(answer, UserError | RunError):
             raise answer
         return answer
 
@@ -77,6 +77,8 @@ def _serve(questions: IO[bytes], answers: IO[bytes]) -> None:
             answer = function(argument)
         except UserError as error:
             answer = UserError(str(error))
+        except RunError as error:
+            answer = RunError(str(error))
         answers.write(pickle.dumps(answer))
         answers.flush()
 
