@@ -23,8 +23,6 @@ from llm_jax.runs.run import Run
 from llm_jax.settings.schema import Settings
 from llm_jax.sharding.axes import place
 
-ADAPTER_CONFIG = "adapter_config.json"  # peft's
-
 
 class Base(Settings):
     """As a run's config.yaml records it."""

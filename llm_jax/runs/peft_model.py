@@ -1,6 +1,5 @@
 """peft's adapter as a MODEL, and a LoRA run as peft's adapter."""
 
-import dataclasses
 import json
 from typing import Any
 
@@ -45,7 +44,7 @@ def open_adapter(name: str, open_model: Opener, base: StoredModel | None = None)
     def find_tokenizer() -> Tokenizer:
         files = hub.locate(name, _TOKENIZER_FILES)
         has_its_own = any((files / file).is_file() for file in _TOKENIZER_FILES)
-        return load_tokenizer(name) if has_its_own else base.tokenizer()
+        return load_tokenizer(name).with_stop_ids(base.stop_ids) if has_its_own else base.tokenizer()
 
     def read_params(abstract: Params) -> Params:
         adapter = Adapter(_weights_file(name), settings, base.config)
@@ -54,10 +53,20 @@ def open_adapter(name: str, open_model: Opener, base: StoredModel | None = None)
         model.content = digest([content_of(params, base), adapter.digest, scales])
         return adapter.merge_into(params)
 
-    model = dataclasses.replace(
-        base, name=name, _read_params=read_params, find_tokenizer=find_tokenizer, loaded_tokenizer=None, step=None
+    def find_tuning() -> dict[str, Any]:
+        return {"lora": Adapter(_weights_file(name), settings, base.config).nearest_lora()}
+
+    model = StoredModel(
+        name,
+        base.config,
+        (),  # The tokenizer has them.
+        read_params,
+        base.generation_rules,
+        base.dropout_rates,
+        base.trained_length,
+        find_tokenizer=find_tokenizer,
+        find_tuning=find_tuning,
     )
-    model.find_tuning = lambda: {"lora": Adapter(_weights_file(name), settings, base.config).nearest_lora()}
     return model
 
 

@@ -9,12 +9,13 @@ from llm_jax import hub
 from llm_jax.errors import UserError
 from llm_jax.interchange import hf_config, hf_import
 from llm_jax.interchange.hf_generation import read_generation_config
+from llm_jax.interchange.peft.settings import CONFIG as ADAPTER_CONFIG
 from llm_jax.interchange.t5x.checkpoint import T5XCheckpoint
 from llm_jax.interchange.t5x.files import locate_t5x
 from llm_jax.models.config import ModelConfig
 from llm_jax.models.transformer import Params
 from llm_jax.runs.address import Address, find_address
-from llm_jax.runs.base import ADAPTER_CONFIG, read_merged, split_pair
+from llm_jax.runs.base import read_merged, split_pair
 from llm_jax.runs.model_handle import Opener, StoredModel
 from llm_jax.runs.saved_model import SavedModel
 from llm_jax.storage import AnyPath
@@ -68,7 +69,7 @@ def _open(name: str, depth: int) -> StoredModel:
 def _open_on(base: str, tuned: str, open_base: Opener) -> StoredModel:
     address = find_address(tuned)
     model = _open_run(address, open_base, base) if address else _open_adapter(tuned, open_base, open_base(base))
-    model.find_tokenizer = model.find_tokenizer or functools.partial(load_tokenizer, tuned)
+    model.find_tokenizer = model.find_tokenizer or functools.partial(load_tokenizer, tuned)  # Not by the new name.
     model.name = f"{base}+{model.name}"
     return model
 
