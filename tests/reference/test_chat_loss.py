@@ -1,4 +1,4 @@
-"""Conversations through `evaluate` and through training's batches, against transformers 5.27 in float32."""
+"""The loss on packed conversations, against the figures that transformers 5.27 gives in float32."""
 
 import os
 from pathlib import Path
