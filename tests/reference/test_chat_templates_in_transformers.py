@@ -118,7 +118,7 @@ def test_a_token_that_only_config_json_names_is_no_variable(tmp_path):
 
 
 def test_what_an_export_keeps(tmp_path):
-    load_tokenizer(MODEL).for_export().save(tmp_path)
+    load_tokenizer(MODEL).with_stop_ids([0]).for_export().save(tmp_path)
     before, after = auto_tokenizer(MODEL), auto_tokenizer(tmp_path)
     for name in ("chat_template", "model_max_length", "special_tokens_map", "added_tokens_decoder"):
         assert getattr(after, name) == getattr(before, name)
