@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from llm_jax.data.batches.packing import Examples
-from llm_jax.data.batches.read_ahead import FETCHED_AT_ONCE
 from llm_jax.data.batches.row_index import RowIndex
 from llm_jax.data.batches.sources import DECODER_START, Batch, Fetch
 from llm_jax.data.store.example_format import read_notes
-from llm_jax.data.store.example_store import as_example
+from llm_jax.data.store.example_store import StoredExample
 from llm_jax.storage import Fetcher
 
 Ids = Sequence[int] | np.ndarray
@@ -33,14 +32,15 @@ class PackedRows:
         self.fetch: Fetch | None = self._fetch if examples.store.needs_fetching else None
 
     def _fetch(self, indices: np.ndarray, shifts: np.ndarray, fetcher: Fetcher) -> None:
-        self._examples.store.fetch([number for row in self._members(indices) for number in row], fetcher)
+        self._examples.store.fetch(np.concatenate(self._members(indices)), fetcher)
 
-    def _members(self, indices: np.ndarray) -> list[list[int]]:
+    def _members(self, indices: np.ndarray) -> list[np.ndarray]:
         return [self._index.examples_in(self._first_row + index) for index in indices.tolist()]
 
     def take(self, indices: np.ndarray, shifts: np.ndarray, keys: np.ndarray) -> Batch:
         members = self._members(indices)
-        inputs, targets, learned = zip(*self._read([number for row in members for number in row]), strict=True)
+        stored = self._examples.store.read(np.concatenate(members))
+        inputs, targets, learned = zip(*map(self._fit, stored), strict=True)
         input_sizes = np.array([len(ids) for ids in inputs])
         target_sizes = np.array([len(ids) for ids in targets])
         per_row = np.array([len(row) for row in members])
@@ -72,20 +72,13 @@ class PackedRows:
             batch["in_prefix"] = decoder.fill(decoder.positions < prompt_size_at)
         return batch
 
-    def _read(self, numbers: list[int]) -> list[tuple[Ids, Ids, list[bool] | None]]:
-        """Each example's input, target and `learned`, cut to fit."""
-        fitted = []
-        for start in range(0, len(numbers), FETCHED_AT_ONCE):
-            stretch = numbers[start : start + FETCHED_AT_ONCE]
-            self._examples.store.fetch(stretch, Fetcher())
-            fitted += [self._fit(*self._examples.store.read(number)) for number in stretch]
-        return fitted
-
-    def _fit(self, input_ids: np.ndarray, target: np.ndarray, notes: np.ndarray) -> tuple[Ids, Ids, list[bool] | None]:
+    def _fit(self, stored: StoredExample) -> tuple[Ids, Ids, list[bool] | None]:
+        """An example's input, target and `learned`, cut to fit."""
+        input_ids, target, notes = stored
         if self._examples.room.holds(len(input_ids), len(target)):
             learned, _, _ = read_notes(notes, len(target))
             return input_ids, target, learned
-        example = self._examples.cut(as_example(input_ids, target, notes))
+        example = self._examples.cut(stored)
         assert example  # No other is in a row.
         return example.input, example.target, example.learned
 

@@ -2,36 +2,40 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from llm_jax import storage, terminal
-from llm_jax.data.batches.packing import Examples, Packing, arrange
+from llm_jax.data.batches.packing import Counts, Examples, Packing, arrange
 from llm_jax.data.readers.corpus import cache_folder, digest
+from llm_jax.data.store.example_format import PARTS
 from llm_jax.data.store.example_store import ArrayInMemory
 from llm_jax.data.store.ownership import locked, writing_to
 from llm_jax.data.store.pages import Damaged, PagedArray, PageWriter, read_record, write_record
 from llm_jax.data.store.task_examples import TaskExamples
 from llm_jax.data.store.token_store import VERIFIED_ON_OPENING
 
-_RULES = 1  # Raise it when `arrange` or a kind's `cut` changes, so that no earlier index is taken.
+_RULES = 2  # Raise it when `arrange` or a kind's `cut` changes, so that no earlier index is taken.
 _RECORD = "rows.json"
 _WORTH_A_NOTE = 1_000_000  # examples
 
 
 class RowIndex(NamedTuple):
-    counts: dict[str, Any]  # as `arrange` gives them
+    counts: Counts
     members: PagedArray | ArrayInMemory
     ends: PagedArray | ArrayInMemory
 
-    def examples_in(self, row: int) -> list[int]:
+    def examples_in(self, row: int) -> np.ndarray:
+        """The bounds of each in the store."""
         *earlier, stop = self.ends.read(max(row - 1, 0), row + 1).tolist()
-        return self.members.read(earlier[0] if earlier else 0, stop).tolist()
+        return self.members.read(earlier[0] if earlier else 0, stop).reshape(-1, PARTS + 1)
 
 
 def open_row_index(examples: Examples, packing: Packing, content: TaskExamples) -> RowIndex:
     if examples.store.is_in_memory:
         members, ends = ArrayInMemory(), ArrayInMemory()
-        return RowIndex(arrange(examples, packing, members, ends), members, ends)
+        return RowIndex(arrange(examples, packing, examples.store.all_bounds(), members, ends), members, ends)
     of_cutting = [content.key, content.version, content.tokenizer_key(examples.tokenizer), examples.room]
     folder = cache_folder() / "rows" / digest([_RULES, examples.store.key, *of_cutting, packing])
     with suppress(Damaged):
@@ -50,11 +54,12 @@ def _salt(folder: Path) -> int:
 def _write(folder: Path, examples: Examples, packing: Packing) -> None:
     if examples.store.count >= _WORTH_A_NOTE:
         terminal.note(f"Arranging the {examples.store.count:,} examples of {examples.name} in rows.")
-    dtype = "<u4" if examples.store.count <= 2**32 else "<i8"
+    bounds = examples.store.all_bounds()
+    dtype = bounds.dtype.str
     with storage.writing_whole(folder / "members") as members_file, storage.writing_whole(folder / "ends") as ends_file:
         members = PageWriter(members_file, dtype, _salt(folder))
         ends = PageWriter(ends_file, "<i8", _salt(folder))
-        counts = arrange(examples, packing, members, ends)
+        counts = arrange(examples, packing, bounds, members, ends)
         members.finish()
         ends.finish()
     write_record(folder / _RECORD, counts | {"dtype": dtype, "members": members.size, "ends": ends.size})

@@ -1,4 +1,4 @@
-"""Reads a task's encoded examples by their numbers, from prepared data or, for a small table, from memory."""
+"""Reads a task's encoded examples, from prepared data or, for a small table, from memory."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -18,6 +18,9 @@ from llm_jax.storage import AnyPath, Fetcher
 from llm_jax.tokenizers.tokenizer import Tokenizer
 
 _READ_AT_ONCE = 1 << 12  # examples
+_FETCHED_AT_ONCE = 256
+
+StoredExample = tuple[np.ndarray, np.ndarray, np.ndarray]  # its input, target and notes
 
 
 class ArrayInMemory:
@@ -45,9 +48,14 @@ class ExamplesInMemory:
     def __init__(self, files: Sequence[AnyPath], tokenizer: Tokenizer, content: TaskExamples) -> None:
         tokens, ends = ArrayInMemory(), ArrayInMemory()
         self.records = [content.encode(files, tokenizer, tokens, ends)]
+        self.size = tokens.size
         self.documents = ends.size
         self.tokens = tokens.read
         self.ends = ends.read
+
+    def gather(self, starts: np.ndarray, stops: np.ndarray) -> list[np.ndarray]:
+        values = self.tokens(0, self.size)
+        return [values[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
 
 
 class ExampleStore:
@@ -75,27 +83,27 @@ class ExampleStore:
                 remarks.setdefault(text, [place, 0])[1] += count
         return [f"{place}: {text}, and there are {count:,}." for text, (place, count) in remarks.items()]
 
-    def read(self, number: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """An example's input, target and notes."""
-        start, input_end, target_end, stop = self._bounds(number, number + 1).tolist()
-        values = self._parts.tokens(start, stop)
-        return values[: input_end - start], values[input_end - start : target_end - start], values[target_end - start :]
-
-    def example(self, number: int) -> EncodedExample:
-        return as_example(*self.read(number))
-
-    def sizes(self) -> Iterator[tuple[int, np.ndarray]]:
-        """For one stretch of examples after another: the first one's number, and [examples, 2] sizes of their sides."""
+    def all_bounds(self) -> np.ndarray:
+        """[examples, PARTS + 1]: where each starts, and where each of its parts ends. The rows share their memory."""
+        dtype = "<u4" if self._parts.size < 2**32 else "<i8"
+        flat = np.zeros(self._parts.documents + 1, dtype)
         for first, bounds in self._stretches():
-            yield first, np.diff(bounds).reshape(-1, PARTS)[:, :2]
+            flat[PARTS * first : PARTS * first + len(bounds)] = bounds
+        return np.lib.stride_tricks.sliding_window_view(flat, PARTS + 1)[::PARTS]
 
-    def fetch(self, numbers: Sequence[int], fetcher: Fetcher) -> None:
-        """Brings from a bucket all that `read` needs for these examples."""
-        if not (isinstance(self._parts, TokenStore) and self.needs_fetching):
-            return
-        fetcher.fetch(self._parts.end_pages((max(PARTS * each - 1, 0), PARTS * (each + 1)) for each in numbers))
-        bounds = (self._bounds(number, number + 1).tolist() for number in numbers)
-        fetcher.fetch(self._parts.token_pages((start, stop) for start, *_, stop in bounds))
+    def read(self, bounds: np.ndarray) -> Iterator[StoredExample]:
+        """The examples with these rows of `all_bounds`."""
+        for first in range(0, len(bounds), _FETCHED_AT_ONCE):
+            some = bounds[first : first + _FETCHED_AT_ONCE].astype(np.int64)
+            self.fetch(some, Fetcher())
+            spans = self._parts.gather(some[:, 0], some[:, -1])
+            for values, (input_end, target_end) in zip(spans, (some[:, 1:3] - some[:, :1]).tolist(), strict=True):
+                yield values[:input_end], values[input_end:target_end], values[target_end:]
+
+    def fetch(self, bounds: np.ndarray, fetcher: Fetcher) -> None:
+        """Brings from a bucket all that `read` needs."""
+        if isinstance(self._parts, TokenStore) and self.needs_fetching:
+            fetcher.fetch(self._parts.token_pages(bounds[:, [0, -1]].tolist()))
 
     def digest(self, keep_in_folder: bool = False) -> str:
         """Of all the examples in order, however they fell into shards. Those of several are read for it, once."""

@@ -87,15 +87,32 @@ class PagedArray:
         return self.file, range(start * itemsize // _PAYLOAD, _pages_for(stop * itemsize))
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        file, pages = self.pages(start, stop)
+        _, pages = self.pages(start, stop)
+        payload = self._read_pages(pages)
+        return np.frombuffer(payload, self._dtype, stop - start, start * self._dtype.itemsize % _PAYLOAD)
+
+    def gather(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """What `read` gives for each start and stop, end to end."""
+        itemsize = self._dtype.itemsize
+        first_pages, offsets = np.divmod(starts * itemsize, _PAYLOAD)
+        ends = offsets + (stops - starts) * itemsize
+        payloads: dict[int, bytes] = {}  # by their first page
+        parts = []
+        for page, start, stop in zip(first_pages.tolist(), offsets.tolist(), ends.tolist(), strict=True):
+            payload = payloads.get(page, b"")
+            if len(payload) < stop:
+                payload = payloads[page] = self._read_pages(range(page, page + _pages_for(stop)))
+            parts.append(payload[start:stop])
+        return np.frombuffer(b"".join(parts), self._dtype)
+
+    def _read_pages(self, pages: range) -> bytes:
         try:
-            content = file.read(pages)
+            content = self.file.read(pages)
         except FileNotFoundError:
             raise Damaged(self._path, "is missing") from None
         if len(content) < len(pages) * PAGE:
             raise Damaged(self._path, "was cut while in use")
-        payload = self._payload(content, pages)
-        return np.frombuffer(payload, self._dtype, stop - start, start * self._dtype.itemsize % _PAYLOAD)
+        return self._payload(content, pages)
 
     def verify(self) -> None:
         for start in range(0, self.bytes, _VERIFIED_AT_ONCE):

@@ -156,6 +156,19 @@ class TokenStore:
         parts = [self._shards[shard].tokens.read(begin, end) for shard, begin, end in spans]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
+    def gather(self, starts: np.ndarray, stops: np.ndarray) -> list[np.ndarray]:
+        """What `tokens` gives for each start and stop, but sooner. None may reach from one shard into the next."""
+        shards = self._shard_starts[1].searchsorted(starts, "right") - 1
+        spans: list[Any] = [None] * len(starts)
+        for shard in np.unique(shards).tolist():
+            places = np.flatnonzero(shards == shard)
+            offset = self._token_starts[shard]
+            joined = self._shards[shard].tokens.gather(starts[places] - offset, stops[places] - offset)
+            ends = np.cumsum(stops[places] - starts[places]).tolist()
+            for place, start, end in zip(places.tolist(), [0, *ends], ends, strict=False):
+                spans[place] = joined[start:end]
+        return spans
+
     def ends(self, start: int, stop: int) -> np.ndarray:
         """Where documents `start` to `stop` end among the tokens."""
         spans = _split(self._document_starts, start, stop)
