@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pydantic
 
+from llm_jax.models.freezing.adapters import is_adapter
 from llm_jax.models.transformer import Params
 from llm_jax.optimizers.any_state import Stored
 from llm_jax.optimizers.base import Optimizer
@@ -18,6 +19,7 @@ from llm_jax.sharding.axes import is_annotated
 
 SMALLEST_FACTORED_SIDE = 128
 _SMALLEST_SCALE = 1e-3
+_SMALLEST_ADAPTER_SCALE = 0.1  # B starts at zero, and steps in proportion to its size would leave it there.
 
 
 class Adafactor(Optimizer):
@@ -39,7 +41,7 @@ class Adafactor(Optimizer):
     def transformation(self, learning_rate: jax.Array | float) -> optax.GradientTransformation:
         # Its root mean squares belong to one layer's matrix, not to the stack of them.
         unscaled = optax.adafactor(learning_rate, SMALLEST_FACTORED_SIDE, multiply_by_parameter_scale=False)
-        adafactor = per_layer(optax.chain(unscaled, optax.stateless_with_tree_map(_scale_by_size)))
+        adafactor = per_layer(lambda path: optax.chain(unscaled, _scale_by_size(path)))
         # optax's own weight decay for Adafactor would not follow the learning rate.
         decay = optax.add_decayed_weights(-learning_rate * self.weight_decay, decayed)
         return optax.chain(adafactor, decay if self.weight_decay else optax.identity())
@@ -66,9 +68,14 @@ class Adafactor(Optimizer):
         return jax.tree.map_with_path(restore, params, fresh[0], stored), fresh[1]
 
 
-def _scale_by_size(update: Any, param: Any) -> Any:
+def _scale_by_size(path: KeyPath) -> optax.GradientTransformation:
     """optax's own `multiply_by_parameter_scale` reads each parameter twice, and copies it between the two."""
-    return update * jnp.maximum(jnp.sqrt(jnp.square(param).mean()), _SMALLEST_SCALE)
+    smallest = _SMALLEST_ADAPTER_SCALE if is_adapter(tuple(entry.key for entry in path)) else _SMALLEST_SCALE
+
+    def scale(update: Any, param: Any) -> Any:
+        return update * jnp.maximum(jnp.sqrt(jnp.square(param).mean()), smallest)
+
+    return optax.stateless_with_tree_map(scale)
 
 
 class _Statistic(NamedTuple):

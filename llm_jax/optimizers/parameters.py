@@ -34,18 +34,18 @@ def decayed(params: Any) -> Any:
     return jax.tree.map_with_path(is_decayed, params)
 
 
-def per_layer(inner: optax.GradientTransformation) -> optax.GradientTransformation:
-    """`inner` on each parameter alone, and on each layer's or expert's part of one. Each has a state in its place."""
+def per_layer(inner: Callable[[KeyPath], optax.GradientTransformation]) -> optax.GradientTransformation:
+    """`inner(path)` on each parameter alone, and on each layer's or expert's part. Each has a state in its place."""
 
     def init(params: Any) -> Any:
         def init_leaf(path: KeyPath, param: jax.Array) -> Any:
-            return _over_stacked_axes(inner.init, path)(param)
+            return _over_stacked_axes(inner(path).init, path)(param)
 
         return jax.tree.map_with_path(init_leaf, params)
 
     def update(gradients: Any, states: Any, params: Any = None) -> tuple[Any, Any]:
         def update_leaf(path: KeyPath, gradient: jax.Array, state: Any, param: jax.Array) -> Any:
-            return _over_stacked_axes(inner.update, path)(gradient, state, param)
+            return _over_stacked_axes(inner(path).update, path)(gradient, state, param)
 
         pairs = jax.tree.map_with_path(update_leaf, gradients, states, params)
         updates = jax.tree.map(lambda _, pair: pair[0], gradients, pairs)
