@@ -14,7 +14,8 @@ from flax import struct
 # The fewest and the most rows. A small tile waits for its matrices to be read, and a large one takes memory.
 _ROWS = {"cpu": (64, 1024), "gpu": (512, 4096), "tpu": (512, 4096)}
 _ROW_MULTIPLE = {"cpu": 16, "gpu": 128, "tpu": 128}
-_SHARE_OF_AN_EVEN_LOAD = 3 / 8  # Three tiles then hold a load that is up to an eighth over.
+_HEADROOM = 9 / 8  # So many tiles hold a load that is up to an eighth over an even one:
+_FEWEST_TILES = 3
 
 
 def tile_rows(tokens: int, experts_per_token: int, num_experts: int, devices: int, platform: str) -> int:
@@ -22,7 +23,8 @@ def tile_rows(tokens: int, experts_per_token: int, num_experts: int, devices: in
     fewest, most = _ROWS[platform]
     even_load = devices * tokens * experts_per_token / num_experts
     multiple = _ROW_MULTIPLE[platform]
-    rows = multiple * math.ceil(_SHARE_OF_AN_EVEN_LOAD * even_load / multiple)
+    tiles = max(_FEWEST_TILES, math.ceil(_HEADROOM * even_load / most))
+    rows = multiple * math.ceil(_HEADROOM * even_load / tiles / multiple)
     rows = min(max(rows, fewest), most)
     return devices * min(math.ceil(rows / devices), tokens)
 
