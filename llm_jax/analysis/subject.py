@@ -14,6 +14,7 @@ from llm_jax.models.config import ModelConfig
 from llm_jax.models.registry import PRESETS
 from llm_jax.objectives.base import usual_objective
 from llm_jax.runs.address import find_address
+from llm_jax.runs.base import split_pair
 from llm_jax.runs.stored_model import open_model
 from llm_jax.settings.idle_keys import report_idle_keys
 from llm_jax.settings.imports import import_modules, module_list
@@ -82,7 +83,7 @@ def _find(source: Source, changes: dict[str, Any]) -> Subject:
         return Subject(name, "run", *read_recipe(str(address.run.config_file), changes), step=address.step())
     if name.lower() in PRESETS and not path.is_file():
         return _with_vocabulary(Subject(name.lower(), "preset", *read_recipe(name, changes)))
-    if name.lower() not in shipped and locate_t5x(name):
+    if split_pair(name) or (name.lower() not in shipped and locate_t5x(name)):
         return _stored_model(name, changes)
     if path.is_file() or name.lower() in shipped or path.suffix.lower() in (".yaml", ".yml"):
         return _with_vocabulary(Subject(name, "recipe", *read_recipe(name, changes)))
@@ -94,10 +95,16 @@ def _find(source: Source, changes: dict[str, Any]) -> Subject:
 
 def _stored_model(name: str, changes: dict[str, Any]) -> Subject:
     import_modules(module_list(changes.get("imports")))
-    return _model(name, open_model(name).config, changes)
+    model = open_model(name)
+    tuning = model.find_tuning()
+    subject = _model(name, model.config, changes, tuning)
+    if not (tuning and subject.recipe.freezes):
+        return subject
+    note = "It is shown as it was trained, on a frozen base. Loading merges the two: `lora=null freeze=[]` shows that."
+    return dataclasses.replace(subject, notes=(*subject.notes, note))
 
 
-def _model(name: str, config: ModelConfig, changes: dict[str, Any]) -> Subject:
+def _model(name: str, config: ModelConfig, changes: dict[str, Any], tuning: dict[str, Any] | None = None) -> Subject:
     objective = usual_objective(config.encoder_decoder, prefix_lm=bool(config.prefix_lm))
     optimizer = "adafactor" if config.encoder_decoder else "adamw"
     usual = {
@@ -106,7 +113,7 @@ def _model(name: str, config: ModelConfig, changes: dict[str, Any]) -> Subject:
         "optimizer": {"name": optimizer},
         "length": min(config.max_length, _USUAL_LENGTH),
     }
-    recipe = Recipe.parse(merge(usual, changes))
+    recipe = Recipe.parse(merge(usual | (tuning or {}), changes))
     report_idle_keys(recipe, changes)
     assumed = f"optimizer.name={recipe.optimizer.name} batch_size={recipe.batch_size} length={recipe.length}"
     return Subject(name, "model", recipe, notes=(f"A model has no recipe. This takes {assumed}.",))

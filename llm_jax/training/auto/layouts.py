@@ -1,5 +1,6 @@
 """The choices of mesh, remat and microbatches that fit a machine, for `mesh=auto` and for `plan`."""
 
+import itertools
 import math
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -10,7 +11,7 @@ from llm_jax.models.config import VOCAB_MULTIPLE
 from llm_jax.sharding.axes import OPTIONAL
 from llm_jax.sharding.chips import Machine, machines
 from llm_jax.sharding.memory import machine_under
-from llm_jax.sharding.mesh import ALL_NAMES, Dimensions, MeshConfig, all_meshes, make_mesh
+from llm_jax.sharding.mesh import ALL_NAMES, NAMES, Dimensions, MeshConfig, make_mesh
 from llm_jax.training.estimates.peak_memory import peak_bytes, usable_bytes
 from llm_jax.training.estimates.step_time import step_seconds
 from llm_jax.training.estimates.workload import Share, Workload, shares_on
@@ -36,10 +37,11 @@ def fitting_shares(recipe: Recipe, machine: Machine, changes: dict[str, Any]) ->
     """The fastest first, with what `changes` sets of the choice held."""
     work, held = Workload.of(recipe, machine.chip), _held(recipe, changes)
     shares = _shares(work, machine, held)
-    fitting = [share for share in shares if peak_bytes(share) <= usable_bytes(machine.chip)]
+    peaks = {share: peak_bytes(share) for share in shares}
+    fitting = [share for share in shares if peaks[share] <= usable_bytes(machine.chip)]
     if not fitting:
         raise UserError(f"{_obstacle(work, machine, held, shares)} {_remedy(work, machine, held)}")
-    return sorted(fitting, key=lambda share: (sum(step_seconds(share, machine).values()), peak_bytes(share)))
+    return sorted(fitting, key=lambda share: (sum(step_seconds(share, machine).values()), peaks[share]))
 
 
 def mesh_overrides(mesh: MeshConfig, written: MeshConfig) -> list[str]:
@@ -79,16 +81,34 @@ def _any_fits(work: Workload, machine: Machine, held: dict[str, Any], optional: 
 
 
 def _meshes(work: Workload, machine: Machine, held: dict[str, Any], optional: Collection[str]) -> Iterator[MeshConfig]:
-    recipe, dimensions = work.recipe, _dimensions(work.recipe)
-    if not _is_sparse(dimensions):
-        optional = [name for name in optional if name != "expert"]
-    for mesh in all_meshes(machine.devices, optional):
-        if any(getattr(mesh, name) != size for name, size in held.items() if name in ALL_NAMES):
+    """Each axis is first tried alone, which rules out most of the thousands of meshes that a large machine has."""
+    devices, dimensions = machine.devices, _dimensions(work.recipe)
+    divisors = [size for size in range(1, devices + 1) if devices % size == 0]
+
+    def sizes_of(name: str) -> list[int]:
+        sizes = divisors if name in NAMES or name in optional else [1]
+        allowed = [size for size in sizes if size == held.get(name, size)]
+        return [size for size in allowed if not _with_sizes({name: size}).undivided(dimensions)]
+
+    fsdp_sizes = sizes_of("fsdp")
+    for expert, sequence, data, tensor in itertools.product(*map(sizes_of, ("expert", "sequence", "data", "tensor"))):
+        fsdp, spare_devices = divmod(devices, expert * sequence * data * tensor)
+        splits_a_slice = machine.chip.platform == "tpu" and data % machine.islands
+        has_more_parts_than_heads = sequence * tensor > work.recipe.model.num_heads and "sequence" not in held
+        if spare_devices or fsdp not in fsdp_sizes or splits_a_slice or has_more_parts_than_heads:
             continue
-        splits_a_slice = machine.chip.platform == "tpu" and mesh.data % machine.islands
-        idle_in_attention = mesh.sequence * mesh.tensor > recipe.model.num_heads and "sequence" not in held
-        if not (splits_a_slice or idle_in_attention or mesh.undivided(dimensions)):
+        mesh = MeshConfig(data=data, fsdp=fsdp, expert=expert, sequence=sequence, tensor=tensor)
+        if not mesh.undivided(dimensions):
             yield mesh
+
+
+def _sizes(held: dict[str, Any]) -> dict[str, int]:
+    return {name: size for name, size in held.items() if name in ALL_NAMES}
+
+
+def _with_sizes(sizes: dict[str, int]) -> MeshConfig:
+    """And 1 on every other axis."""
+    return MeshConfig(**{"fsdp": 1} | sizes)
 
 
 def _dimensions(recipe: Recipe) -> Dimensions:
@@ -98,10 +118,6 @@ def _dimensions(recipe: Recipe) -> Dimensions:
     if recipe.fit_vocabulary:  # Its size is only known once the tokenizer is.
         dimensions["the vocabulary"] = (VOCAB_MULTIPLE, "vocab")
     return dimensions
-
-
-def _is_sparse(dimensions: Dimensions) -> bool:
-    return any(axis == "experts" for _, axis in dimensions.values())
 
 
 def _obstacle(work: Workload, machine: Machine, held: dict[str, Any], shares: list[Share]) -> str:
@@ -118,17 +134,18 @@ def _obstacle(work: Workload, machine: Machine, held: dict[str, Any], shares: li
     model = work.recipe.model
     has_slices = machine.chip.platform == "tpu" and machine.islands > 1
     slices = f", and data a multiple of {machine.islands}" if has_slices else ""
+    experts = f" expert counts as fsdp does, and has to divide model.num_experts = {model.num_experts}."
     return (
         f"No mesh suits {where}: data x fsdp x tensor has to be {machine.devices}{slices}; data x fsdp x microbatches "
         f"has to divide batch_size = {work.recipe.batch_size}, fsdp model.d_model = {model.d_model}, and tensor "
-        f"model.num_kv_heads = {model.num_kv_heads} and the other widths."
+        f"model.num_kv_heads = {model.num_kv_heads} and the other widths.{experts if model.num_experts else ''}"
     )
 
 
 def _undivided(work: Workload, machine: Machine, held: dict[str, Any]) -> str:
     """What the held sizes do not divide, with the nearest that would do."""
-    sizes = {name: size for name, size in held.items() if name in ALL_NAMES}
-    fault = MeshConfig(**{"fsdp": 1} | sizes).undivided(_dimensions(work.recipe))
+    sizes = _sizes(held)
+    fault = _with_sizes(sizes).undivided(_dimensions(work.recipe))
     if not fault and machine.devices % math.prod(sizes.values()):
         fault = f"{math.prod(sizes.values())} does not divide its {machine.devices} devices."
 
@@ -147,7 +164,8 @@ def _remedy(work: Workload, machine: Machine, held: dict[str, Any]) -> str:
     if held and _any_fits(work, machine, {}):
         remedies.append("Leave those keys to the planner, and it fits.")
     state = sum(each.elements * each.itemsize for each in work.inventories[False].held)
-    for other in machines(machine.chip) if machine.chip.platform != "cpu" else ():
+    no_machine_helps = machine.chip.platform == "cpu" or _with_sizes(_sizes(held)).undivided(_dimensions(work.recipe))
+    for other in () if no_machine_helps else machines(machine.chip):
         if state <= room * other.devices and _any_fits(work, other, held):
             remedies.append(f"The smallest machine that fits is {other.name}.")
             break

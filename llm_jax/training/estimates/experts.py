@@ -1,5 +1,6 @@
 """What sparse layers take beyond their own stated costs: tiles, their buffers and their travels, at an even load."""
 
+import math
 from typing import NamedTuple
 
 from llm_jax.ops.experts.tiles import tile_rows
@@ -29,7 +30,9 @@ def tiling(share: Share, stack: StackCost) -> Tiling:
     rows = tile_rows(tokens, config.experts_per_token, config.num_experts, devices, share.work.platform)
     choices = tokens * config.experts_per_token
     load = devices * choices // config.num_experts
-    return Tiling(config.num_experts // devices, min(load // rows + 1, -(-devices * tokens // rows)), rows, choices)
+    return Tiling(
+        config.num_experts // devices, min(load // rows + 1, math.ceil(devices * tokens / rows)), rows, choices
+    )
 
 
 def _expert_elements(share: Share) -> int:
@@ -81,11 +84,16 @@ def loop_bytes(share: Share, stack: StackCost) -> int:
     return round(gradients) + matrices + tile
 
 
-def moved_weight_bytes(share: Share, stack: StackCost) -> float:
-    """In a microbatch: each pass copies an expert's matrices out, and its gradient is zeroed, cast and copied in."""
+def moved_in_loops(share: Share, stack: StackCost) -> float:
+    """The bytes of a microbatch that a layer's own cost leaves out: those for the matrices, and for the padding."""
     if not stack.sparse_layers:
         return 0
-    itemsize, own = share.work.itemsize, tiling(share, stack).experts
-    copies = (1 + stack.backward) * 2 * itemsize if own > 1 else 0
-    gradients = stack.backward * stack.trained_experts * 2 * (4 + itemsize)
-    return stack.sparse_layers * own * _expert_elements(share) * (copies + gradients)
+    config, itemsize, each = share.config, share.work.itemsize, tiling(share, stack)
+    expert, matrix = _expert_elements(share), config.d_model * config.d_ff // share.choice.tensor
+    copied_out = (1 + stack.backward) * 2 * itemsize * expert if each.experts > 1 else 0
+    # Its gradient is zeroed, cast and copied in. cuBLAS sums it over the tiles, but for the last matrix.
+    gradient = 2 * (4 + itemsize) * expert + each.tiles * 3 * 4 * matrix
+    for_an_expert = copied_out + stack.backward * stack.trained_experts * gradient
+    stated = stack.total(lambda cost: cost.moved_bytes["none"] if cost.routed else 0)
+    for_padding = share.for_rows(stated) / share.choice.tensor * (each.padded_rows / each.choices - 1)
+    return stack.sparse_layers * each.experts * for_an_expert + for_padding

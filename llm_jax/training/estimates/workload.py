@@ -119,6 +119,7 @@ class Share:
         self.weight_shards = shards("embed", self.shape)  # the devices from which a matrix is gathered
         self.vocab = self.config.padded_vocab_size // choice.tensor
         self.table = self.vocab * self.config.d_model  # once it is gathered
+        self._stack_bytes: dict[tuple[str, Remat], int] = {}  # A plan asks for each dozens of times.
 
     def holding(self, leaves: tuple[Leaves, ...]) -> Holding:
         return holding(leaves, tuple(self.shape.items()))
@@ -186,7 +187,10 @@ class Share:
         return self.for_rows((in_sublayers + before_norms) // self.choice.tensor + after_norms)
 
     def stack_bytes(self, stack: StackCost, remat: Remat) -> int:
-        return sum(count * self.layer_bytes(stack, layer, remat) for layer, count in stack.kinds)
+        key = stack.name, remat
+        if key not in self._stack_bytes:
+            self._stack_bytes[key] = sum(count * self.layer_bytes(stack, layer, remat) for layer, count in stack.kinds)
+        return self._stack_bytes[key]
 
     def kept_bytes(self, stack: StackCost) -> int:
         return round(stack.backward * self.stack_bytes(stack, self.choice.remat))
