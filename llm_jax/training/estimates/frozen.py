@@ -31,14 +31,19 @@ def as_trained(stacks: tuple[StackCost, ...], recipe: Recipe, itemsize: int, sca
     """A scan treats all its layers alike: it takes a parameter's gradient in each, if it is trained in any."""
     if not recipe.freezes:
         return stacks
-    partition, found = recipe.partition, []
+    model, partition, found = recipe.model, recipe.partition, []
     reads_trained = EMBEDDING in partition.trained
     for stack in stacks:
         lowest = 0 if reads_trained else _lowest_trained_layer(stack, recipe)
         backward = 1 - lowest / stack.layers
         if scanned:
             backward = math.ceil(backward)
-        found.append(_with_its_matrices(stack._replace(backward=backward), partition, itemsize, scanned))
+        # Cross-attention passes no gradient back to an encoder of which nothing is trained.
+        to_encoder = (
+            0 if reads_trained else 2 * stack.encoded_keys * model.num_kv_heads * model.head_dim * model.d_model
+        )
+        reached = stack._replace(backward=backward, spared_multiply_adds=round(backward * to_encoder))
+        found.append(_with_its_matrices(reached, partition, itemsize, scanned))
         reads_trained |= any(path[0] == stack.name for path in partition.trained)
     return tuple(found)
 
@@ -117,7 +122,7 @@ def _with_its_matrices(stack: StackCost, partition: Partition, itemsize: int, sc
         kinds.append((tuple(costs), count))
     return stack._replace(
         kinds=tuple(kinds),
-        frozen_multiply_adds=round(stack.backward * frozen_multiply_adds),
+        spared_multiply_adds=stack.spared_multiply_adds + round(stack.backward * frozen_multiply_adds),
         adapted_widths=round(stack.backward * adapted_widths),
         kept_inputs=kept_inputs / max(stack.sublayers, 1),
         trained_experts=trained_experts / max(stack.sparse_layers, 1),

@@ -20,10 +20,11 @@ class StackCost(NamedTuple):
     paths: tuple[tuple[Path, ...], ...]  # of each kind's sublayers, in the parameter tree
     attentions: int  # in all its layers
     keys: int  # of a row, summed over those
+    encoded_keys: int  # those of them that come from the encoder
     sparse_layers: int
     # The rest is for recipes that freeze weights.
     backward: float = 1  # the share of its layers that the backward pass goes through
-    frozen_multiply_adds: int = 0  # in those layers, of the forward products whose matrices take no gradient
+    spared_multiply_adds: int = 0  # in those layers, for operands that take no gradient
     kept_inputs: float = 1  # the share of those layers' sublayers whose input a matrix's gradient needs
     adapted_widths: int = 0  # of the inputs and outputs of all the matrices that have an adapter
     trained_experts: float = 1  # the share of the experts' matrices, in those layers
@@ -40,7 +41,7 @@ class StackCost(NamedTuple):
     def multiply_adds(self) -> int:
         """In both passes, without remat. The backward one has a product for each operand that takes a gradient."""
         forward = self.total(lambda cost: cost.multiply_adds)
-        return forward + round(2 * self.backward * forward) - self.frozen_multiply_adds
+        return forward + round(2 * self.backward * forward) - self.spared_multiply_adds
 
     def total(self, of: Callable[[Cost], int]) -> int:
         """Over all its sublayers."""
@@ -62,5 +63,5 @@ def stack_costs(
         cross = sum(isinstance(sublayer, CrossAttention) for sublayer in sublayers)
         keys = own * own_length + cross * input_length
         sparse_layers = sum(count for layer, count in kinds for cost in layer if cost.routed)
-        stacks.append(StackCost(name, own_length, kinds, paths, own + cross, keys, sparse_layers))
+        stacks.append(StackCost(name, own_length, kinds, paths, own + cross, keys, cross * input_length, sparse_layers))
     return tuple(stacks)
