@@ -6,6 +6,7 @@ import jax
 import optax
 from optax.contrib import MuonDimensionNumbers, muon
 
+from llm_jax.layers.experts.experts import has_experts
 from llm_jax.optimizers.adamw import AdamLike
 from llm_jax.optimizers.parameters import KeyPath, decayed, has_layers
 from llm_jax.settings.schema import Fraction
@@ -27,7 +28,21 @@ class Muon(AdamLike):
             muon_weight_dimension_numbers=_matrix_axes,
             consistent_rms=_ADAMS_RMS,
         )
-        return optax.chain(orthogonalized, optax.add_decayed_weights(-learning_rate * self.weight_decay, decayed))
+        decay = optax.add_decayed_weights(-learning_rate * self.weight_decay, decayed)
+        return optax.chain(_with_experts_first(orthogonalized), decay)
+
+
+def _with_experts_first(inner: optax.GradientTransformation) -> optax.GradientTransformation:
+    """optax merges the axes of layers and experts. Only with the experts' first can the merged one stay sharded."""
+
+    def swap(path: KeyPath, leaf: jax.Array) -> jax.Array:
+        names = tuple(str(getattr(entry, "key", "")) for entry in path)
+        return leaf.swapaxes(0, 1) if has_experts(names) else leaf
+
+    def update(gradients: Any, state: Any, params: Any = None) -> Any:
+        return jax.tree.map_with_path(swap, inner.update(*jax.tree.map_with_path(swap, (gradients, state, params))))
+
+    return optax.GradientTransformation(inner.init, update)
 
 
 def _matrix_axes(params: Any) -> Any:

@@ -26,9 +26,10 @@ def config_of(**fields):
     return LayerConfig.parse({"d_model": WIDTH, "num_heads": 2, "d_ff": 12, "num_experts": EXPERTS} | fields)
 
 
-def context_of(seeds=None):
+def context_of(seeds=None, float8=False):
     mask = Mask(True, None, SEGMENTS, SEGMENTS)
-    return Context(Execution(), Initializers.all(normal()), True, np.zeros((1, LENGTH), np.int32), mask, seeds=seeds)
+    execution, positions = Execution(float8=float8), np.zeros((1, LENGTH), np.int32)
+    return Context(execution, Initializers.all(normal()), True, positions, mask, seeds=seeds)
 
 
 def params_of(config):
@@ -140,6 +141,22 @@ def test_the_router_works_in_float32_on_bfloat16_tokens():
     assert output.dtype == jnp.bfloat16
     z_loss = token_by_token(config, params, x)[2]
     np.testing.assert_allclose(sown["losses"]["router"]["router_z"][0].values, 0.001 * z_loss, rtol=1e-5)
+
+
+def test_float8_reaches_the_experts_and_keeps_their_gradients_close():
+    config = config_of()
+
+    @functools.partial(jax.jit, static_argnums=1)
+    def gradient(params, float8):
+        def total(params):
+            output = FeedForward(config).apply({"params": params}, X.astype(jnp.bfloat16), context_of(float8=float8))
+            return (output * X[::-1]).sum()
+
+        with tuning():
+            return jax.grad(total)(params)["experts"]["up"]["kernel"]
+
+    narrow, wide = (np.asarray(gradient(params_of(config), float8)) for float8 in (True, False))
+    assert 0.02 < np.linalg.norm(narrow - wide) / np.linalg.norm(wide) < 0.2
 
 
 def test_a_dense_model_stores_no_key_of_experts():

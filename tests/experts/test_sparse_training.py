@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 
 import llm_jax
 from llm_jax.models.upcycling import upcycle
+from llm_jax.sharding.axes import sharding
 from llm_jax.training.state import abstract_state, initial_state, shardings_of
 from llm_jax.training.step import Controls, trace_train_step
 from tests.experts.meshes import mesh_with
@@ -84,11 +86,11 @@ def test_the_routers_losses_are_added_and_each_row_counts_by_its_targets():
 
 
 @pytest.mark.parametrize("name", ["adafactor", "muon"])
-def test_an_optimizer_treats_each_expert_as_a_matrix(name):
+def test_an_optimizer_treats_each_expert_as_a_matrix_and_leaves_it_on_its_device(name):
     optimizer = llm_jax.load_recipe("llama/tiny", f"optimizer.name={name}", "optimizer.weight_decay=0.1").optimizer
     random = np.random.default_rng(0)
     scales = np.array([1, 30], np.float32)[:, None, None]
-    kernel, gradient = (random.normal(size=(1, 2, 128, 130)).astype(np.float32) * scales for _ in range(2))
+    kernel, gradient = (random.normal(size=(2, 2, 128, 130)).astype(np.float32) * scales for _ in range(2))
 
     def tree(array):
         up = {"up": {"kernel": array, "bias": array[..., 0, :]}}
@@ -98,9 +100,12 @@ def test_an_optimizer_treats_each_expert_as_a_matrix(name):
     def step(params, gradients):
         return jax.tree.leaves(optimizer.update(params, gradients, optimizer.init(params), np.int32(0), 0.01, 0.0)[0])
 
-    as_layers = step(tree(kernel[0]), tree(gradient[0]))
-    for found, expected in zip(step(tree(kernel), tree(gradient)), as_layers, strict=True):
-        np.testing.assert_allclose(found[0], expected, atol=1e-5)
+    spread = jax.device_put((tree(kernel), tree(gradient)), sharding(["layers", "experts"], mesh_with(expert=2)))
+    compiled = step.lower(*spread).compile()
+    assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
+    as_layers = step(tree(kernel[1]), tree(gradient[1]))
+    for found, expected in zip(compiled(*spread), as_layers, strict=True):
+        np.testing.assert_allclose(np.asarray(found)[1], expected, atol=1e-5)
 
 
 def test_experts_that_copy_a_dense_layer_compute_what_it_did():
