@@ -17,11 +17,13 @@ from typing import Any, NamedTuple
 import llm_jax
 from benchmarks.kernel_times import kernel_seconds
 from llm_jax import units
+from llm_jax.analysis.plan.compiled import with_trip_counts
 from llm_jax.analysis.plan.layout import Layout
 from llm_jax.analysis.subject import find_subject
 from llm_jax.models.costs import training_flops
 from llm_jax.process import GPU_MEMORY_SHARE
 from llm_jax.settings.overrides import parse_overrides
+from llm_jax.sharding.axes import OPTIONAL
 from llm_jax.sharding.chips import CHIPS, GIB, MEMORY_SHARE_VARIABLES, find_machine
 from llm_jax.training.estimates.workload import Choice, Share, Workload
 
@@ -44,6 +46,9 @@ FITTED = {
     "llama-1b": Work("llama3.2/1b batch_size=8 length=2048", 1),
     "llama-8b": Work("llama3/8b", 8),
     "llama-70b": Work("llama2/70b", 64),
+    "lora-8b": Work("llama3/8b lora.rank=8 batch_size=4 length=4096 remat=full", 1),
+    "lora-70b": Work("llama3/70b lora.rank=16 batch_size=32 length=4096 remat=full microbatches=2 mesh.fsdp=8", 8),
+    "frozen-layers": Work("llama3.2/1b model.num_layers=6 freeze=embedding,layers/0-3 batch_size=8 length=2048", 1),
 }
 # No constant was chosen on these.
 HELD_OUT = {
@@ -54,6 +59,11 @@ HELD_OUT = {
     "llama-3b": Work("llama3.2/3b", 4),
     "llama-7b": Work("llama2/7b", 16),
     "llama-33b": Work("llama/33b", 16),
+    "frozen-encoder": Work(
+        "t5/1.1-base model.num_layers=4 model.num_encoder_layers=4 freeze=encoder,embedding batch_size=128", 1
+    ),
+    "long-8b": Work("llama3.1/8b batch_size=2 length=131072", 16),
+    "long-8b-full": Work("llama3.1/8b batch_size=2 length=131072 remat=full", 16),
 }
 WORKS = FITTED | HELD_OUT
 
@@ -102,13 +112,15 @@ def estimate(words: str, hardware: str, choice: Choice) -> Layout:
 
 
 def compile_best(work: Work) -> dict[str, Any]:
-    best = llm_jax.plan(*work.words.split(), hardware=f"h100-{work.gpus}", verify=True).layouts[0]
+    plan = llm_jax.plan(*work.words.split(), hardware=f"h100-{work.gpus}", verify=True)
+    best = plan.layouts[0]
     assert best.compiled
+    hlo = with_trip_counts(best.compiled.hlo, best.apply(plan.recipe), plan.machine.name)
     return {
         **work._asdict(),
-        "layout": [*best.mesh.sizes, best.remat, best.microbatches],
+        "layout": list(Choice.on(best.mesh, best.remat, best.microbatches)),
         "peak_bytes": best.compiled.peak_bytes,
-        **{kind: round(seconds, 5) for kind, seconds in kernel_seconds(best.compiled.hlo).items()},
+        **{kind: round(seconds, 5) for kind, seconds in kernel_seconds(hlo).items()},
         "traffic_bytes": sum(best.compiled.traffic.values()),
     }
 
@@ -144,7 +156,8 @@ def _print_header(*columns: str) -> None:
 
 
 def _describe(layout: Choice) -> str:
-    return f"{layout.data} × {layout.fsdp} × {layout.tensor}, {layout.remat}, {layout.microbatches}"
+    others = "".join(f" × {name} {size}" for name, size in layout.shape.items() if name in OPTIONAL)
+    return f"{layout.data} × {layout.fsdp} × {layout.tensor}{others}, {layout.remat}, {layout.microbatches}"
 
 
 def _print_published() -> None:
