@@ -98,7 +98,7 @@ class ChatScorer:
     def run(self, lm: LanguageModel, progress: Progress) -> Evaluation:
         pairs = [(example.input, example.target) for examples in self.examples for example in examples]
         scores = iter(lm.score_ids(pairs, on_progress=lambda done: progress(done / len(pairs))))
-        records = []
+        records: list[dict[str, Any]] = []
         predicted = 0
         for messages, examples in zip(self.conversations, self.examples, strict=True):
             record: dict[str, Any] = {"tokens": 0, "log_likelihood": 0.0}

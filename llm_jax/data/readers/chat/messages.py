@@ -17,7 +17,7 @@ _TOOL_ROLES = ("tool", "tool_call", "tool_response", "function", "function_call"
 _TOOL_KEYS = ("tool_calls", "function_call")
 _READ_BY_TEMPLATES = ("name", "reasoning_content", "reasoning", "thinking")
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_NO_VALUE = (None, "", "[]", [], {})
+_NO_VALUE: tuple[object, ...] = (None, "", "[]", [], {})
 _EXPECTED = 'a list such as [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]'
 
 NO_TOOLS = "Conversations with tools are not supported. Remove the row, or write the calls and their results as text."
