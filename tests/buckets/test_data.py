@@ -228,7 +228,8 @@ def test_prepared_examples_give_the_batches_of_a_disk_and_are_fetched_ahead(s3, 
     opened("text_to_text", train=out)
     s3.proxy.reset()
     data = opened("text_to_text", train=out)
-    assert s3.proxy.bytes_down < 50_000  # A second start reads no examples.
+    asked_for = str(s3.proxy.requests)  # by a second start
+    assert "000001.json" in asked_for and ".ends" not in asked_for and ".tokens" not in asked_for
 
     s3.proxy.reset()
     batches = first_batches(data, 20)

@@ -15,9 +15,9 @@ from llm_jax.data.config import DEFAULT_CORPUS, DataConfig
 from llm_jax.data.readers.corpus import digest, some_of
 from llm_jax.data.readers.kinds import load_kind
 from llm_jax.data.readers.task_kind import Room
-from llm_jax.data.store.task_cache import open_examples, other_tokenizer, require_examples, tokenizer_of_tasks
+from llm_jax.data.store.task_cache import open_examples, other_tokenizer, read_task_plan, tokenizer_of_tasks
 from llm_jax.data.store.task_examples import ModelKind, TaskExamples, Texts, depends_on_order_of_names, no_rows
-from llm_jax.data.store.token_store import read_plan, stored_tokenizer
+from llm_jax.data.store.token_store import stored_tokenizer
 from llm_jax.errors import UserError
 from llm_jax.storage import AnyPath
 from llm_jax.tokenizers.tokenizer import Tokenizer
@@ -28,8 +28,7 @@ def task_tokenizer(kind: str, data: RunData) -> Tokenizer:
     _refuse_default_corpus(data)
     prepared = [path for paths in data.train_files for path in paths if path.is_dir()]
     if prepared:
-        require_examples(prepared[0])
-        if read_plan(prepared[0])["trained"] != kind and data.tokenizer:
+        if read_task_plan(prepared[0])["trained"] != kind and data.tokenizer:
             raise other_tokenizer(prepared[0])
         return stored_tokenizer(prepared[0])
     sources = zip(data.train, data.train_files, strict=True)

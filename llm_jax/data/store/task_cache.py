@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from llm_jax.data.config import stored_reader_version
 from llm_jax.data.readers.corpus import PLAN, digest
@@ -39,14 +40,15 @@ def open_examples(paths: Sequence[AnyPath], tokenizer: Tokenizer, content: TaskE
     return ExampleStore.open(folders)
 
 
-def require_examples(folder: AnyPath) -> None:
-    if "task" not in read_plan(folder):
+def read_task_plan(folder: AnyPath) -> dict[str, Any]:
+    plan = read_plan(folder)
+    if "task" not in plan:
         raise UserError(f"{folder} is prepared text, which has no inputs and targets. Give the tables instead.")
+    return plan
 
 
 def _require_prepared_as(folder: AnyPath, tokenizer: Tokenizer, wanted: TaskExamples) -> None:
-    require_examples(folder)
-    plan = read_plan(folder)
+    plan = read_task_plan(folder)
     version = stored_reader_version(plan, str(folder))  # The folder keeps its own.
     content = TaskExamples(wanted.name, load_kind(wanted.name, version), wanted.model, version)
     if plan["task"] != content.plan_keys()["task"]:
