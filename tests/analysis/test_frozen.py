@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import safetensors.numpy
 
 import llm_jax
+from llm_jax.runs.run import Run
 from llm_jax.sharding.memory import bytes_per_device
 from llm_jax.sharding.mesh import MeshConfig
 from llm_jax.training.auto.step_settings import settings_to_try
@@ -76,6 +78,14 @@ def test_plan_and_auto_fit_on_one_gpu_with_lora_what_does_not_fit_without(monkey
 def test_only_the_adapters_gradients_cross_the_mesh():
     layout = llm_jax.plan(*LORA, "mesh.data=4", "microbatches=1", hardware="h100-4").layouts[0]
     assert layout.traffic["data"] == 2 * 20_971_520 * 2 * 3 // 4  # an all-reduce, in 16 bits
+
+
+def test_a_lora_run_has_its_checkpoints_weights_as_the_trained_ones():
+    run = Path(__file__).parents[1] / "stored/lora-1/run"
+    report, saved = llm_jax.inspect(run), Run(run).read_summary(max(Run(run).saved_steps()))["specs"]
+    trained = {f"params/{leaf.path.partition('[')[0]}" for leaf in report.trained_leaves}
+    assert trained == {path for path in saved if path.startswith("params/")} and len(trained) < len(report.leaves)
+    assert llm_jax.plan(run, hardware="h100-1").layouts[0].memory["optimizer"] == 2 * 4 * report.trained_parameters
 
 
 def test_pefts_adapter_is_shown_on_its_base(tmp_path):

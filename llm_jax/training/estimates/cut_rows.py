@@ -7,6 +7,7 @@ from llm_jax.training.estimates.stacks import StackCost
 from llm_jax.training.estimates.workload import Share
 
 _deal = functools.cache(deal)
+_SHORT_ROW = 1024  # Up to this length a bias takes too little to matter, and is left out.
 
 
 def _dealt(share: Share) -> Deal:
@@ -35,6 +36,14 @@ def surplus_bytes(share: Share, stack: StackCost) -> int:
     heads = config.num_heads * stack.attentions * stack.length + config.num_kv_heads * stack.keys
     even_share = share.for_rows(2 * heads * config.head_dim * share.work.itemsize) // share.choice.tensor
     return max(0, dealt_bytes(share, stack) - even_share)
+
+
+def bias_bytes(share: Share, stack: StackCost) -> int:
+    """cuDNN takes T5's bias for every pair of a whole row, and gives a gradient that is then summed in float32."""
+    is_dense = share.config.positions == "relative" and share.work.kernels[stack.name] == "cudnn"
+    if not is_dense or stack.length <= _SHORT_ROW:
+        return 0
+    return _dealt(share).heads * stack.length**2 * (2 * share.work.itemsize + 4)
 
 
 def traded_bytes(share: Share, stack: StackCost) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from llm_jax.sharding.chips import Chip
-from llm_jax.training.estimates.cut_rows import surplus_bytes
+from llm_jax.training.estimates.cut_rows import bias_bytes, surplus_bytes
 from llm_jax.training.estimates.experts import loop_bytes
 from llm_jax.training.estimates.holdings import REST
 from llm_jax.training.estimates.stacks import StackCost
@@ -103,4 +103,4 @@ def _backward_bytes(share: Share, stack: StackCost) -> int:
     scratch = max((cost.scratch_bytes for cost in sublayers), default=0)
     stream = stack.length * share.config.d_model * (4 + itemsize)
     passing = share.for_rows(stream + (gradients + scratch) // choice.tensor)
-    return matrices + made_again + passing + loop_bytes(share, stack)
+    return matrices + made_again + passing + loop_bytes(share, stack) + bias_bytes(share, stack)
