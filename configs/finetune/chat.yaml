@@ -4,8 +4,8 @@ init_from: HuggingFaceTB/SmolLM2-135M
 data: {task: chat}
 objective: {name: text_to_text}
 optimizer: {name: adafactor, learning_rate: 0.001, schedule: linear, warmup_steps: 5}
-steps: 100
+steps: 30  # Ten minutes on two cores. Raise it for more than a few hundred conversations.
 batch_size: 2  # Rows. Short conversations are packed, several to a row.
 length: 1024
-checkpoint: {every: 50, keep: 2}
-eval: {every: 50, batches: 5}
+checkpoint: {every: 15, keep: 2}
+eval: {every: 15, batches: 5}
