@@ -34,8 +34,9 @@ class AliasEncoder:
         encoder.add_tokens([_renamed(token, alias(number)) for number, token in specials.items()])
         encoder.post_processor = None  # type: ignore[assignment]  # It would trim the spaces off the offsets.
         self.encoder = encoder
-        alias_ids = [encoder.token_to_id(alias(number)) for number in specials]
-        self._real_ids = np.arange(max(encoder.get_vocab().values()) + 1, dtype=np.int32)
+        vocabulary = encoder.get_vocab()
+        alias_ids = [vocabulary[alias(number)] for number in specials]
+        self._real_ids = np.arange(max(vocabulary.values()) + 1, dtype=np.int32)
         self._real_ids[alias_ids] = list(specials)
 
     def real_ids(self, ids: list[int]) -> np.ndarray:

@@ -74,7 +74,8 @@ def read_templates(folder: AnyPath, settings: Mapping[str, Any]) -> dict[str, st
     main_file, others = folder / "chat_template.jinja", folder / "additional_chat_templates"
     files = {DEFAULT_TEMPLATE: main_file} if main_file.is_file() else {}
     if others.is_dir():
-        files |= {file.stem: file for file in sorted(others.iterdir(), key=str) if file.suffix == ".jinja"}
+        names = sorted(file.name for file in others.iterdir() if file.name.endswith(".jinja"))
+        files |= {name.removesuffix(".jinja"): others / name for name in names}
     if files:
         return {name: read_template_file(file) for name, file in files.items()}
     templates = settings.get("chat_template") or {}

@@ -4,7 +4,7 @@ import io
 import json
 import re
 import sys
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
@@ -78,7 +78,7 @@ def generate(
     from llm_jax.runs.stored_model import open_model
     from llm_jax.sharding.hosts import is_leader
 
-    options = {
+    options: dict[str, Any] = {
         "max_new_tokens": max_new_tokens,
         "beams": beams,
         "length_penalty": length_penalty,
