@@ -89,7 +89,8 @@ def _inspect_live(source: Any) -> Inspection:
     config = source.config if isinstance(source, LanguageModel) else None
     leaves, ids = live_leaves(source.current_params() if config else source, config and annotated_params(config))
     parameters = parameter_count(config) if config else sum(math.prod(leaf.shape) for leaf in leaves)
-    mesh, active = max((leaf.mesh for leaf in leaves), key=len), config and _active_parameters(config)
+    mesh = max((leaf.mesh for leaf in leaves), key=len)
+    active = _active_parameters(config) if config else None
     return Inspection("live arrays", mesh, ids, parameters, leaves, active_parameters=active)
 
 

@@ -27,10 +27,15 @@ def traffic_bytes(share: Share) -> dict[str, int]:
 
 def traffic(share: Share) -> dict[str, Traffic]:
     """Matrices and their gradients cross the mesh once for each microbatch, however few rows it has."""
-    found = {}
+    found, microbatches = {}, share.choice.microbatches
     for axis in share.shape:
-        parts = _for_weights(share, axis), _FOR_TOKENS[axis](share) if axis in _FOR_TOKENS else Traffic()
-        found[axis] = Traffic(*(share.choice.microbatches * sum(figures) for figures in zip(*parts, strict=True)))
+        weights = _for_weights(share, axis)
+        tokens = _FOR_TOKENS[axis](share) if axis in _FOR_TOKENS else Traffic()
+        found[axis] = Traffic(
+            array_bytes=microbatches * (weights.array_bytes + tokens.array_bytes),
+            collectives=microbatches * (weights.collectives + tokens.collectives),
+            exchanged_bytes=microbatches * tokens.exchanged_bytes,
+        )
     return found
 
 
