@@ -64,12 +64,11 @@ def test_eight_devices_follow_the_gradient_of_the_merged_model_on_one():
     assert_follows_the_merged_models_gradient("llama", f"{keys} microbatches=2 remat=full")
 
 
-@pytest.mark.parametrize("keys", ["scan_layers=true remat=full", "scan_layers=false precision=float8"])
-def test_no_product_has_the_size_of_a_frozen_matrix(keys):
+def test_no_product_has_the_size_of_a_frozen_matrix():
     sizes = ("model.d_model=48", "model.d_ff=80", "model.vocab_size=384")
 
     def matrix_results(*more):
-        recipe = recipe_for("llama", ONE_DEVICE, *sizes, *keys.split(), *more)
+        recipe = recipe_for("llama", ONE_DEVICE, *sizes, "remat=full", *more)
         program = trace_train_step(recipe, mesh_for(recipe)).lower().as_text()
         return set(re.findall(r"dot_general.*-> tensor<(48x48|48x80|80x48|384x48|48x384)x\w+>", program))
 

@@ -1,12 +1,15 @@
 """What names select, and what the state then holds."""
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
 from flax import traverse_util
 
+import llm_jax
 from llm_jax import load_recipe
 from llm_jax.errors import UserError
+from llm_jax.training.frozen_base import describe_freezing
 from llm_jax.training.state import abstract_state
 from tests.tiny_models import abstract_mesh, described, mesh_of
 
@@ -57,6 +60,29 @@ def test_beside_adapters_only_what_is_named_is_trained():
             for matrix in ("lora_a", "lora_b")
         },
     }
+
+
+class Mixer(llm_jax.Block):
+    @nn.compact
+    def __call__(self, x, context):
+        wide = llm_jax.Linear(8, ("embed", "mlp"), name="widen")(x)
+        return x + nn.Dense(x.shape[-1], name="narrow")(wide)
+
+
+def test_in_a_users_block_each_linear_is_adapted_and_other_matrices_are_named(capsys):
+    llm_jax.register_block("mixer", Mixer)
+    recipe = load_recipe("llama/tiny", "model.block=mixer", "lora.rank=2")
+    assert recipe.partition.adapted == (("decoder", "layers", "widen", "kernel"),)
+    describe_freezing(recipe)
+    assert "stay as they are: narrow." in capsys.readouterr().err
+
+
+def test_adafactor_moves_a_new_adapter_though_it_is_zero():
+    recipe = load_recipe(*T5, "lora.targets=encoder/query")
+    params = {"encoder": {"layers": {"query": {"lora_b": {"kernel": np.zeros((1, 2, 4), np.float32)}}}}}
+    optimizer = recipe.optimizer.transformation(0.01)
+    updates, _ = jax.jit(optimizer.update)(jax.tree.map(np.ones_like, params), optimizer.init(params), params)
+    np.testing.assert_allclose(jax.tree.leaves(updates)[0], -1e-3, rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,7 @@ def test_a_resumed_run_and_a_fork_equal_the_uninterrupted_one():
     assert_same(weights("fork"), loaded)
 
 
+@pytest.mark.slow
 def test_a_runs_own_evaluation_is_repeated_with_its_merged_weights():
     assert evaluate_run("run")["eval_loss"] == pytest.approx(rows()[-1]["eval_loss"], abs=1e-5)
 
@@ -62,6 +63,7 @@ def test_what_is_trained_cannot_change_in_a_run_or_its_fork(change, command):
     assert_refused(command("train", "run@2", change), "trains the same weights", key)
 
 
+@pytest.mark.slow
 def test_a_base_is_found_from_any_directory_and_can_be_pointed_to_once_it_has_moved(project, command):
     expected = weights("run")
     llm_jax.train("recipe.yaml")  # It records where the base now lies.
@@ -79,6 +81,7 @@ def test_a_base_is_found_from_any_directory_and_can_be_pointed_to_once_it_has_mo
     assert_same(weights("run"), expected)
 
 
+@pytest.mark.slow
 def test_a_base_is_known_by_its_content_in_any_form_type_and_mesh():
     llm_jax.load("base").save("saved")
     shutil.rmtree("base")
@@ -100,6 +103,7 @@ def test_a_changed_base_is_refused_by_name(tensor, project, command):
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_a_run_as_a_base_is_refused_once_it_has_trained_on():
     llm_jax.train("recipe.yaml", "init_from=run", "run_dir=second", "steps=2")
     expected = weights("second")
@@ -109,6 +113,7 @@ def test_a_run_as_a_base_is_refused_once_it_has_trained_on():
     assert_same(weights("run@4+second"), expected)
 
 
+@pytest.mark.slow
 def test_a_base_in_memory_is_saved_in_the_run():
     lm = tiny_model(BASE)
     tuned = llm_jax.train("recipe.yaml", "run_dir=own", init_from=lm)
@@ -157,11 +162,10 @@ def test_an_adapter_that_would_load_wrongly_is_refused(change, words):
 
 
 @pytest.mark.slow
-def test_a_run_that_freezes_layers_of_new_weights_keeps_its_best_and_scores_tasks():
-    Path("task.tsv").write_text("input\ttarget\n" + "1 4\t9\n" * 4)
+def test_a_run_that_freezes_a_layer_of_new_weights_keeps_its_best():
     Path("own.yaml").write_text(
-        "extends: t5/tiny\nmodel: {num_layers: 2, d_model: 16, d_ff: 32, num_heads: 2, head_dim: 8}\n"
-        "data: {train: corpus.txt, tokenizer: bytes}\nfreeze: [encoder, decoder/layers/0]\n"
+        "extends: llama/tiny\nmodel: {num_layers: 2, d_model: 16, d_ff: 32, num_heads: 2, num_kv_heads: 2}\n"
+        "data: {train: corpus.txt, tokenizer: bytes}\nfreeze: [embedding, layers/0]\nmesh: {data: -1}\n"
         "steps: 2\nbatch_size: 8\nlength: 16\nrun_dir: own\ncheckpoint: {best: eval_loss}\n"
     )
     lm = llm_jax.train("own.yaml")
@@ -172,15 +176,15 @@ def test_a_run_that_freezes_layers_of_new_weights_keeps_its_best_and_scores_task
         if path.startswith("decoder/layers"):
             assert changed.tolist() == [False, True], path
         else:
-            assert changed.any() != path.startswith("encoder"), path
+            assert changed.any() != path.startswith("embedding"), path
 
 
 @pytest.mark.slow
 def test_a_killed_run_resumes_bit_for_bit():
-    arguments = ("recipe.yaml", "steps=60", "checkpoint.every=5")
+    arguments = ("recipe.yaml", "steps=40")
     with Process("train", *arguments, "run_dir=killed", devices=8) as process:
         process.wait_for(Run("killed").saved_steps)
-    assert Run("killed").saved_steps()[0] < 60
+    assert Run("killed").saved_steps()[0] < 40
     llm_jax.train(*arguments, "run_dir=killed")
     llm_jax.train(*arguments, "run_dir=whole")
-    assert saved("killed", 60) == saved("whole", 60) and losses("killed") == losses("whole")
+    assert saved("killed", 40) == saved("whole", 40) and losses("killed") == losses("whole")

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import llm_jax
+from tests.faults.conftest import _compiled_once
 from tests.faults.runs import CORPUS, losses
+from tests.freezing.tuning import assert_same, weights
 from tests.reference.test_transformers import from_pretrained, their_log_probs
 from tests.tiny_models import byte_tokenizer, mesh_of, tiny_config, write_folder
 
@@ -14,6 +16,12 @@ peft = pytest.importorskip("peft")
 
 CONTEXT, TARGET = [40, 41, 52, 63, 74, 85], [96, 57, 48, 39]
 GPT2 = {"window": None, "qkv_bias": True}
+
+
+@pytest.fixture(autouse=True)
+def compiled_once(tmp_path_factory):
+    with _compiled_once(tmp_path_factory):
+        yield
 
 
 def write_base(folder, family, **changes):
@@ -27,9 +35,9 @@ def recipe_in(folder, *keys):
     file = folder / "recipe.yaml"
     file.write_text(
         f"init_from: {folder}/base\nrun_dir: {folder}/run\ndata: {{train: {folder}/corpus.txt}}\n"
-        "lora: {rank: 4, alpha: 6}\nsteps: 11\nbatch_size: 8\nlength: 16\nmesh: {data: -1}\n"
+        "lora: {rank: 4, alpha: 6}\nsteps: 10\nbatch_size: 8\nlength: 16\nmesh: {data: -1}\n"
         "optimizer: {name: adamw, learning_rate: 3e-3, schedule: constant, warmup_steps: 0}\n"
-        "checkpoint: {every: 1, keep: 11}\neval: {batches: 1}\nlog: {every: 1}\n"
+        "eval: {batches: 1}\nlog: {every: 1}\n"
     )
     return llm_jax.load_recipe(file, *keys)
 
@@ -47,12 +55,12 @@ def assert_both_exports_give_our_scores(folder):
     adapted = peft.PeftModel.from_pretrained(from_pretrained(folder / "base"), folder / "adapter")
     ours = assert_same_scores(folder / "run", from_pretrained(folder / "merged"), adapted)
     assert np.abs(ours - their_log_probs(from_pretrained(folder / "base"), CONTEXT, TARGET)).max() > 1e-2
-    assert_same_scores(folder / "adapter", adapted)
+    assert_same(weights(folder / "adapter"), weights(folder / "run"), atol=1e-6)
 
 
 def ten_steps_of_both(folder, *keys):
     """Their losses and ours, and the largest difference between the adapters after them."""
-    recipe, starts = recipe_in(folder, "steps=10", *keys), {}
+    recipe, starts = recipe_in(folder, *keys), {}
     llm_jax.train(recipe, "steps=1", "optimizer.learning_rate=1e-30", f"run_dir={folder}/start")
     llm_jax.train(recipe)
     for name in ("start", "run"):
@@ -106,7 +114,9 @@ def assert_pefts_adapter_loads(folder, family, changes, settings):
             if parameter.requires_grad:
                 parameter += 0.05 * torch.randn_like(parameter)
     theirs.save_pretrained(folder / "adapter")
-    assert_same_scores(folder / "adapter", theirs)
+    ours = weights(folder / "adapter")
+    theirs.merge_and_unload().save_pretrained(base)
+    assert_same(ours, weights(base), atol=1e-5)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
