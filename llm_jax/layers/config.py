@@ -10,7 +10,7 @@ from jax.nn.initializers import Initializer
 
 from llm_jax.arguments import wrong
 from llm_jax.errors import unknown
-from llm_jax.layers.experts.config import ExpertConfig
+from llm_jax.layers.expert_config import ExpertConfig
 from llm_jax.ops.attention import Kernel
 from llm_jax.ops.positions import Pairing, RopeScaling
 from llm_jax.ops.recompute import Remat

@@ -8,6 +8,6 @@ from jax.nn.initializers import Initializer
 
 
 def parameter(
-    module: nn.Module, name: str, init: Initializer, shape: tuple[int, ...], axes: tuple[str, ...]
+    module: nn.Module, name: str, init: Initializer, shape: tuple[int, ...], axes: tuple[str | None, ...]
 ) -> jax.Array:
     return cast(jax.Array, module.param(name, nn.with_logical_partitioning(init, axes), shape))  # Flax unboxes it.

@@ -15,4 +15,4 @@ class Ratio(NamedTuple):
     """A metric whose two parts are summed over the microbatches before they are divided."""
 
     total: jax.Array  # a number or a vector
-    count: jax.Array
+    out_of: jax.Array

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from llm_jax.layers.config import Initializers
-from llm_jax.layers.experts.config import is_sparse
+from llm_jax.layers.expert_config import is_sparse
 from llm_jax.layers.stack.pattern import LAYERS, SPARSE, LayerKind, Pattern
 from llm_jax.models.config import ModelConfig
 from llm_jax.models.registry import BLOCKS, INITIALIZERS

@@ -72,7 +72,7 @@ def loss_sums(
 def means(sums: Mapping[str, jax.Array | Ratio], targets: jax.Array) -> dict[str, jax.Array]:
     """Of `LossSums.parts`, once they are summed over a batch that has so many targets."""
     return {
-        name: part.total / jnp.maximum(part.count, 1) if isinstance(part, Ratio) else part / targets
+        name: part.total / jnp.maximum(part.out_of, 1) if isinstance(part, Ratio) else part / targets
         for name, part in sums.items()
     }
 

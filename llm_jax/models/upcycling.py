@@ -46,4 +46,5 @@ def _copy_to_experts(params: Params, key: jax.Array, config: ModelConfig) -> Par
         source = source[np.searchsorted(dense_pattern.groups()[dense_group], layers)]
         return jnp.broadcast_to(source[:, None], drawn.shape) if has_experts(path) else source
 
-    return traverse_util.path_aware_map(start, init_params(config, key))
+    new = traverse_util.flatten_dict(init_params(config, key))
+    return traverse_util.unflatten_dict({path: start(path, drawn) for path, drawn in new.items()})

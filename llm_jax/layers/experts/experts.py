@@ -1,7 +1,7 @@
 """The experts of one layer. Each is a feed-forward layer as the dense model has it."""
 
 import functools
-from typing import get_args
+from typing import Any, get_args
 
 import flax.linen as nn
 import jax
@@ -20,10 +20,9 @@ from llm_jax.ops.experts.loops import Tokens
 from llm_jax.ops.experts.projection import project
 from llm_jax.ops.matmul import add_bias
 from llm_jax.ops.recompute import Remat, recomputed
-from llm_jax.sharding.axes import Axes
 
 EXPERTS = "experts"  # their module's name in the tree
-_AXES: dict[str, Axes] = {
+_AXES: dict[str, tuple[str, ...]] = {
     "gate/kernel": ("experts", "embed", "mlp"),
     "gate/bias": ("experts", "mlp"),
     "up/kernel": ("experts", "embed", "mlp"),
@@ -44,7 +43,7 @@ class Experts(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, routing: Routing, context: Context, seeds: jax.Array | None) -> jax.Array:
         config, init = self.config, context.initializers
-        weights = {}
+        weights: dict[str, jax.Array] = {}
         for name in _inputs(config):
             weights |= _Projections(config, (x.shape[-1], config.d_ff), init.ffn_input, name=name)(x.dtype)
         weights |= _Projections(config, (config.d_ff, config.d_model), init.ffn_output, name="down")(x.dtype)
@@ -66,7 +65,7 @@ class _Projections(nn.Module):
         count, kernel, bias = self.config.num_experts, f"{self.name}/kernel", f"{self.name}/bias"
         assert count
 
-        def draw_each(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        def draw_each(key: jax.Array, shape: Any, dtype: Any = None, out_sharding: Any = None) -> jax.Array:
             return jax.vmap(lambda key: self.kernel_init(key, shape[1:]))(jax.random.split(key, count))
 
         weights = {kernel: parameter(self, "kernel", draw_each, (count, *self.shape), _AXES[kernel]).astype(dtype)}

@@ -3,7 +3,7 @@
 from typing import Any
 
 from llm_jax.errors import UserError
-from llm_jax.layers.experts.config import is_sparse
+from llm_jax.layers.expert_config import is_sparse
 from llm_jax.layers.stack.pattern import LAYERS, SPARSE
 from llm_jax.models.config import ModelConfig
 from llm_jax.models.counterparts.counterpart import Counterpart, Key, Names, in_layers
@@ -17,10 +17,7 @@ _SWITCH = {
     "eval_capacity_factor": 2,
     "router_jitter": 0.01,
 }
-PRESETS = {
-    f"switch-base-{count}": t5.PRESETS["t5-base"] | _SWITCH | {"num_experts": count}
-    for count in (8, 16, 32, 64, 128, 256)
-}
+PRESETS = {f"switch-base-{count}": t5.PRESETS["t5-base"] | _SWITCH | {"num_experts": count} for count in (8, 64, 128)}
 
 _NO_CAPACITY = 2**26  # more than any row's tokens
 # Published configs have these, and transformers' class reads none of them or computes the same without.

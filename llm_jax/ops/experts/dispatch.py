@@ -1,5 +1,6 @@
 """The experts on the mesh: tokens travel along `expert`, and the matrices stay."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from llm_jax.sharding.target import platform
 def dispatch(
     expert: Expert,
     weights: dict[str, jax.Array],
-    axes: dict[str, Axes],
+    axes: Mapping[str, Axes],
     x: jax.Array,
     choices: jax.Array,
     gates: jax.Array,

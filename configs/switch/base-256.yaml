@@ -1,2 +1,0 @@
-extends: switch/base-8
-model: {preset: switch-base-256}
