@@ -64,8 +64,11 @@ def _stages(share: Share) -> Iterator[dict[str, int]]:
     is_embedding_apart = work.embedding.trained and not share.config.tie_embeddings
     gradients = 4 * share.trained.stored(REST) // (2 if is_embedding_apart else 1)  # the output table's
 
+    by_layer = _goes_layer_by_layer(share)
+
     def stage(working: int) -> dict[str, int]:
-        copies = _copied_bytes(share) if alone and stacks else 0
+        keeps_casts = alone and stacks and not (by_layer and share.weight_shards > 1)
+        copies = _copied_bytes(share) if keeps_casts else 0
         if choice.remat == "none" and share.weight_shards > 1:  # It keeps the gathered matrices too.
             copies += sum(round(stack.backward * share.state.gathered(stack.name)) for stack in stacks) * work.itemsize
         kept = sum(map(share.kept_bytes, stacks))
@@ -75,11 +78,25 @@ def _stages(share: Share) -> Iterator[dict[str, int]]:
 
     yield stage(_loss_bytes(share) + (share.output_copy if alone else 0))
     while stacks:
-        gradients += share.differentiated.stored(stacks[-1].name) * work.itemsize
+        own_gradients = share.differentiated.stored(stacks[-1].name) * work.itemsize
+        in_first_turn = own_gradients // stacks[-1].layers if by_layer else own_gradients
+        gradients += in_first_turn
         yield stage(_backward_bytes(share, stacks[-1]))
+        gradients += own_gradients - in_first_turn
         stacks.pop()
+    if by_layer and alone:  # The layers' gradients are stacked in float32.
+        yield stage(4 * share.differentiated.stored(*share.stack_names))
     if work.embedding.trained:
         yield stage(4 * (share.table + share.tokens(share.stacks[0]) * share.config.d_model))
+
+
+def _goes_layer_by_layer(share: Share) -> bool:
+    """Whether each layer's gradients take the place of its activations, and its cast shards go once they are gathered.
+
+    Unrolled layers on a GPU do so. It is counted where experts make those arrays large; elsewhere it is a margin.
+    """
+    is_sparse = any(stack.sparse_layers for stack in share.stacks)
+    return is_sparse and share.work.platform == "gpu" and not share.scanned and share.choice.remat == "none"
 
 
 def _loss_bytes(share: Share) -> int:
