@@ -39,9 +39,10 @@ class Linear(nn.Module):
     @nn.nowrap
     def _low_rank_update(self, x: jax.Array) -> jax.Array:
         """scale * (x A) B (Hu et al. 2021). In this order, nothing has the kernel's size."""
-        a, b, scale = (self.get_variable("params", name) for name in (LORA_A, LORA_B, LORA_SCALE))
-        a = _gathered(a["kernel"], (self.axes[0], None), x.dtype)
-        b = _gathered(b["kernel"], (None, self.axes[1]), x.dtype)
+        params: Any = self.variables["params"]
+        a = _gathered(params[LORA_A]["kernel"], (self.axes[0], None), x.dtype)
+        b = _gathered(params[LORA_B]["kernel"], (None, self.axes[1]), x.dtype)
+        scale = params[LORA_SCALE]
         reduced = constrain(contract("bti,io->bto", x, a, x.dtype), "batch", "length", None)
         return contract("bti,io->bto", (scale * reduced).astype(x.dtype), b, x.dtype)
 

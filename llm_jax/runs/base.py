@@ -123,7 +123,8 @@ def content_of(params: Params, model: StoredModel | None = None) -> str:
 
 def read_base(run: Run, abstract: Params, open_model: Opener, moved_to: str | None) -> tuple[Params, StoredModel]:
     """The weights that `run` was trained on top of, like `abstract`, and the model in which they were found."""
-    base, faults = stored_base(run), []
+    base = stored_base(run)
+    faults: list[str] = []  # A base that has changed comes first: it says more than a place that is empty.
     for name in [moved_to] if moved_to else base.places(run):
         try:
             model = open_model(name)

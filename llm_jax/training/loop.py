@@ -61,7 +61,7 @@ def _lag(step: CompiledStep) -> int:
 
 def _read(results: dict[str, Any], number: int) -> dict[str, float]:
     """Waits for the step. The loss comes first, in the row and as the name of a fault."""
-    figures = {}
+    figures: dict[str, float] = {}
     for name, value in ({"loss": results["loss"]} | results).items():
         if np.ndim(value):  # A vector that a block has sown.
             figures |= {f"{name}/{index}": each for index, each in enumerate(value.tolist())}

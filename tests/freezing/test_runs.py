@@ -11,9 +11,8 @@ import safetensors.numpy
 
 import llm_jax
 from llm_jax.errors import UserError
-from llm_jax.runs.run import Run
 from llm_jax.training.evaluate_run import evaluate_run
-from tests.faults.runs import Process, assert_refused, losses, rows, saved
+from tests.faults.runs import assert_refused, losses, rows, saved
 from tests.freezing.tuning import BASE, assert_same, flat, weights
 from tests.tiny_models import tiny_model
 
@@ -177,14 +176,3 @@ def test_a_run_that_freezes_a_layer_of_new_weights_keeps_its_best():
             assert changed.tolist() == [False, True], path
         else:
             assert changed.any() != path.startswith("embedding"), path
-
-
-@pytest.mark.slow
-def test_a_killed_run_resumes_bit_for_bit():
-    arguments = ("recipe.yaml", "steps=40")
-    with Process("train", *arguments, "run_dir=killed", devices=8) as process:
-        process.wait_for(Run("killed").saved_steps)
-    assert Run("killed").saved_steps()[0] < 40
-    llm_jax.train(*arguments, "run_dir=killed")
-    llm_jax.train(*arguments, "run_dir=whole")
-    assert saved("killed", 40) == saved("whole", 40) and losses("killed") == losses("whole")

@@ -18,13 +18,12 @@ from flax import traverse_util
 
 from llm_jax.errors import UserError
 from llm_jax.layers.stack.pattern import is_stacked
-from llm_jax.models.architecture import Architecture, architecture_of
-from llm_jax.models.build import annotated_params
+from llm_jax.models.build import annotated_params, build
 from llm_jax.models.config import ModelConfig
 from llm_jax.models.freezing import adapters
 from llm_jax.models.freezing.config import LoraConfig
 from llm_jax.models.freezing.names import Part, Path, all_parts, select
-from llm_jax.models.transformer import Params
+from llm_jax.models.transformer import Params, Transformer
 
 Places = tuple[int, ...] | None  # along a stacked parameter's leading axis. None is the whole parameter.
 
@@ -105,12 +104,12 @@ class Partition:
 
 def partition_of(config: ModelConfig, lora: LoraConfig | None = None, freeze: tuple[str, ...] = ()) -> Partition:
     """With `lora`, only adapters and what it names are trained. `freeze` takes both away from the parts it names."""
-    return _partition(architecture_of(config), lora, freeze)
+    return _partition(build(config), lora, freeze)
 
 
-@functools.cache  # By the architecture, which changes when a block is registered again.
-def _partition(architecture: Architecture, lora: LoraConfig | None, freeze: tuple[str, ...]) -> Partition:
-    config = architecture.config
+@functools.cache  # By the module, which changes when a block is registered again.
+def _partition(module: Transformer, lora: LoraConfig | None, freeze: tuple[str, ...]) -> Partition:
+    config = module.config
     leaves = traverse_util.flatten_dict(annotated_params(config))
     if not lora and not freeze:
         return Partition(leaves, dict.fromkeys(leaves), {}, (), 0.0)
