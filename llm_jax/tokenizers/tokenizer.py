@@ -1,6 +1,5 @@
 """One tokenizer class, whatever its origin. Inside, each is a tokenizer.json of the `tokenizers` library."""
 
-import array
 import dataclasses
 import hashlib
 import json
@@ -11,34 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import models, processors
 
-from llm_jax import hub, storage, terminal
+from llm_jax import terminal
 from llm_jax.arguments import as_ids, as_texts
 from llm_jax.errors import UserError
 from llm_jax.storage import AnyPath
-from llm_jax.tokenizers import added_tokens, byte_vocabulary
+from llm_jax.tokenizers import added_tokens, backends, byte_vocabulary, conventions, files
 from llm_jax.tokenizers.special_tokens import AliasEncoder, alias, any_of, has_an_alias
-from llm_jax.tokenizers.usage import DEFAULT_TEMPLATE, TEMPLATE_FILES, Usage, read_usage
+from llm_jax.tokenizers.usage import DEFAULT_TEMPLATE, Usage, read_usage
 
 SENTINELS = 100
-MAX_FILE_BYTES = 256 << 20
 
-_MODEL_FILES = ("tokenizer.json", "spiece.model", "tokenizer.model")
-_SETTINGS_FILES = ("config.json", "special_tokens_map.json", "tokenizer_config.json")
-_ADDED_TOKENS_FILE = "added_tokens.json"
-_T5_FAMILIES = ("t5", "mt5")
-_FAMILIES_WITH_DEFAULT_NAMES = ("llama", "gpt2", "byt5", *_T5_FAMILIES)  # for the special tokens, in transformers
-_CLEANED_UP = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")  # transformers drops these spaces.
-_SENTINEL = re.compile(r"<extra_id_\d+>")
 _SENTINEL_WITH_NO_SPACE_BEFORE = re.compile(r"(?<=\S)<extra_id_\d+>")
-_SCORE = re.compile(r'(?<=[^\\]", )-\d+\.\d+(?=\](, \["|\]))')
-_USUAL_NAMES = {
-    "eos_token": ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>", "[EOS]", "[SEP]"),
-    "bos_token": ("<s>", "<|begin_of_text|>", "<bos>", "[BOS]"),
-    "pad_token": ("<pad>", "[PAD]"),
-    "unk_token": ("<unk>", "[UNK]"),
-}
 
 
 class Tokenizer:
@@ -70,7 +54,7 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """Equal for tokenizers that give a corpus the same ids. Adding sentinels leaves it alone."""
-        spec = self._spec()
+        spec = backends.spec_of(self._backend)
         added = [token for token in spec["added_tokens"] if not token["special"]]
         parts = [spec["normalizer"], spec["pre_tokenizer"], spec["model"], added, self.eos_id]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
@@ -108,8 +92,8 @@ class Tokenizer:
     @property
     def alias_encoder(self) -> AliasEncoder:
         if not self._alias_encoders:
-            encoder = self._encoder(recognised=set(self.sentinel_ids))
-            _prepend_spaces(encoder, self.usage.prepend_scheme)
+            encoder = self._encoder(recognised=self.sentinel_ids)
+            conventions.prepend_spaces(encoder, self.usage.prepend_scheme)
             self._alias_encoders.append(AliasEncoder(encoder, self.specials))
         return self._alias_encoders[0]
 
@@ -119,7 +103,7 @@ class Tokenizer:
 
     def encode_prompts(self, texts: Sequence[str]) -> list[list[int]]:
         """As `encode`, but <extra_id_N> is a sentinel."""
-        has_sentinels = self.sentinel_ids and any(_SENTINEL.search(text) for text in texts)
+        has_sentinels = self.sentinel_ids and any(backends.SENTINEL.search(text) for text in texts)
         texts = [self.space_sentinels(text) for text in texts]
         return _encode(self._prompt_encoder if has_sentinels else self._text_encoder, texts)
 
@@ -194,7 +178,7 @@ class Tokenizer:
         if not (self.usage.prepend_scheme and self.usage.templates):
             return self
         backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
-        _prepend_spaces(backend, self.usage.prepend_scheme)
+        conventions.prepend_spaces(backend, self.usage.prepend_scheme)
         return Tokenizer(backend, self._roles, dataclasses.replace(self.usage, prepend_scheme=None))
 
     def save(self, folder: Path) -> None:
@@ -208,7 +192,7 @@ class Tokenizer:
             **self.usage.settings(),
         }
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "tokenizer.json").write_text(_to_json(self._spec()), encoding="utf-8")
+        (folder / "tokenizer.json").write_text(backends.to_json(backends.spec_of(self._backend)), encoding="utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
     @cached_property
@@ -220,52 +204,14 @@ class Tokenizer:
 
     @cached_property
     def _prompt_encoder(self) -> tokenizers.Tokenizer:
-        return self._encoder(recognised=set(self.sentinel_ids))
+        return self._encoder(recognised=self.sentinel_ids)
 
     @cached_property
     def _verbatim_decoder(self) -> tokenizers.Tokenizer:
-        """The clean-up is found among the decoder's steps, since a run's saved tokenizer has no other trace of it."""
-        spec = json.loads(self._backend.to_str())
-        steps = (spec["decoder"] or {}).get("decoders", [])
-        clean_up = [{"type": "Replace", "pattern": {"String": text}, "content": text.strip()} for text in _CLEANED_UP]
-        kept = [step for step in steps if step not in clean_up]
-        if kept == steps:
-            return self._backend
-        spec["decoder"]["decoders"] = kept
-        return tokenizers.Tokenizer.from_str(json.dumps(spec))
+        return backends.without_clean_up(self._backend)
 
     def _encoder(self, recognised: Collection[int]) -> tokenizers.Tokenizer:
-        """A copy in which no text gives a control token, other than those `recognised`."""
-        spec = self._spec()
-        pieces = spec["model"]["vocab"] if spec["model"]["type"] == "Unigram" else []
-        added = spec["added_tokens"]
-        controls = {token["id"] for token in added if token["special"] or _SENTINEL.fullmatch(token["content"])}
-        # Unigram also holds control tokens as ordinary pieces. No text reaches it with both kinds of space.
-        hidden = {number for number in controls.union(self.sentinel_ids) - set(recognised) if number < len(pieces)}
-        for number in hidden:
-            pieces[number][0] = f"▁ \uffff{number}"
-        for token in added:
-            if token["id"] in recognised:
-                token["special"] = False
-            elif token["id"] in hidden:
-                token["content"] = pieces[token["id"]][0]
-        encoder = tokenizers.Tokenizer.from_str(_to_json(spec))
-        encoder.encode_special_tokens = True
-        return encoder
-
-    def _spec(self) -> dict[str, Any]:
-        """The tokenizer.json, with Unigram's scores put back to the float32 values that SentencePiece gave them."""
-        spec = json.loads(self._backend.to_str())
-        if spec["model"]["type"] == "Unigram":
-            pieces, scores = zip(*spec["model"]["vocab"], strict=True)
-            spec["model"]["vocab"] = [list(pair) for pair in zip(pieces, array.array("f", scores), strict=True)]
-        return spec
-
-
-def _prepend_spaces(backend: tokenizers.Tokenizer, scheme: str | None) -> None:
-    if scheme:
-        backend.normalizer = None  # type: ignore[assignment]
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        return backends.recognising(self._backend, self.sentinel_ids, set(recognised))
 
 
 def _find_sentinels(backend: tokenizers.Tokenizer) -> tuple[int, ...]:
@@ -287,24 +233,6 @@ def _find_prefix(backend: tokenizers.Tokenizer) -> tuple[int, ...]:
     return tuple(probe.ids[: probe.sequence_ids.index(0)])
 
 
-def _to_json(spec: dict[str, Any]) -> str:
-    """Spells Unigram's scores so that the library reads them exactly, since their last bit settles ties.
-
-    Its parser rounds a number's digits to a float and then divides by a power of ten, which can be one bit off.
-    """
-
-    def spell(match: re.Match[str]) -> str:
-        score = float(match[0])
-        for places in range(14, 19):
-            text = f"{score:.{places}f}"
-            as_parsed = float(text.replace(".", "")) / 10**places
-            if as_parsed == score:
-                return text
-        return match[0]
-
-    return _SCORE.sub(spell, json.dumps(spec, ensure_ascii=False))
-
-
 def _encode(encoder: tokenizers.Tokenizer, texts: Sequence[str]) -> list[list[int]]:
     try:
         if len(texts) == 1:  # Does not queue behind a large batch in the library's thread pool.
@@ -319,11 +247,11 @@ def _encode(encoder: tokenizers.Tokenizer, texts: Sequence[str]) -> list[list[in
 
 def load_tokenizer(source: str | AnyPath) -> Tokenizer:
     """From a model's folder or Hub id, prepared data, a tokenizer.json or a SentencePiece file."""
-    path = _find_model_file(source)
+    path = files.find_model_file(source)
     if path.is_dir():
         return _load_byt5(path)
-    settings = _read_all_settings(path.parent) if path.name in _MODEL_FILES else {}
-    content = _read(path)
+    settings = files.read_all_settings(path.parent) if path.name in files.MODEL_FILES else {}
+    content = files.read(path)
     try:
         if path.suffix.lower() == ".json":
             backend = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
@@ -337,10 +265,11 @@ def load_tokenizer(source: str | AnyPath) -> Tokenizer:
             f"{path} is not a whole tokenizer.json or SentencePiece model ({error}). Copy or download it again."
         ) from None
     family = str(settings.get("tokenizer_class") or settings.get("model_type")).lower()
-    _follow_transformers(backend, family, clean_up=settings.get("clean_up_tokenization_spaces") is True)
-    listed = _read_added_tokens(path.parent, settings) if path.name in _MODEL_FILES else {}
-    tokenizer = _with_added_tokens(backend, listed, path.parent, settings, is_t5=family.startswith(_T5_FAMILIES))
-    return _with_usage(tokenizer, path.parent, settings, family) if path.name in _MODEL_FILES else tokenizer
+    conventions.follow_transformers(backend, family, clean_up=settings.get("clean_up_tokenization_spaces") is True)
+    listed = files.read_added_tokens(path.parent, settings) if path.name in files.MODEL_FILES else {}
+    is_t5 = family.startswith(conventions.T5_FAMILIES)
+    tokenizer = _with_added_tokens(backend, listed, path.parent, settings, is_t5)
+    return _with_usage(tokenizer, path.parent, settings, family) if path.name in files.MODEL_FILES else tokenizer
 
 
 def byt5_tokenizer() -> Tokenizer:
@@ -351,8 +280,8 @@ def byt5_tokenizer() -> Tokenizer:
 
 
 def _load_byt5(folder: AnyPath) -> Tokenizer:
-    settings = _read_all_settings(folder)
-    listed = _read_added_tokens(folder, settings)
+    settings = files.read_all_settings(folder)
+    listed = files.read_added_tokens(folder, settings)
     tokenizer = _with_added_tokens(byte_vocabulary.byt5_backend(), listed, folder, settings, is_t5=False)
     return _with_usage(tokenizer.for_encoder_decoder(sentinels=0), folder, settings, "byt5")
 
@@ -361,30 +290,12 @@ def _with_usage(tokenizer: Tokenizer, folder: AnyPath, settings: dict[str, Any],
     roles = tokenizer._roles
     added = tokenizer._backend.get_added_tokens_decoder().values()
     usage = read_usage(folder, settings, roles, {token.content for token in added if token.special})
-    if usage.templates and not family.startswith(_FAMILIES_WITH_DEFAULT_NAMES):
+    if usage.templates and not family.startswith(conventions.FAMILIES_WITH_DEFAULT_NAMES):
         unnamed = tuple(role for role in roles if role not in settings and role != "eos_token")
         usage = dataclasses.replace(usage, unnamed_roles=unnamed)
-    if scheme := _llamas_prepend_scheme(tokenizer._backend, settings):
+    if scheme := conventions.llamas_prepend_scheme(tokenizer._backend, settings):
         usage = dataclasses.replace(usage, prepend_scheme=scheme)
     return tokenizer.with_usage(**vars(usage))
-
-
-def _llamas_prepend_scheme(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> str | None:
-    """transformers 5 builds a LlamaTokenizer from the settings, whatever tokenizer.json says, but not for Mistral.
-
-    Only text with special tokens follows that, so that a corpus keeps the ids with which it was prepared.
-    """
-    is_llamas = str(settings.get("tokenizer_class")).removesuffix("Fast") == "LlamaTokenizer"
-    is_sentencepiece = isinstance(backend.model, models.BPE) and backend.model.byte_fallback
-    if not is_llamas or not is_sentencepiece or settings.get("model_type", "llama") != "llama":
-        return None
-    if settings.get("add_prefix_space") is False:
-        return "never"
-    return "always" if settings.get("legacy") else "first"
-
-
-def _is_byt5(settings: dict[str, Any]) -> bool:
-    return settings.get("tokenizer_class") == byte_vocabulary.BYT5_CLASS
 
 
 def _with_added_tokens(
@@ -396,9 +307,9 @@ def _with_added_tokens(
     waiting = {number: token for number, token in listed.items() if number not in past_the_model}
     if is_t5 and backend.token_to_id("<extra_id_0>") is None:
         # The sentinels may be listed or not, and other tokens may come before or after them.
-        others = {number: token for number, token in waiting.items() if not _SENTINEL.fullmatch(token.content)}
+        others = {number: token for number, token in waiting.items() if not backends.SENTINEL.fullmatch(token.content)}
         waiting = added_tokens.add(backend, others)
-        backend = Tokenizer(backend, _find_roles(backend, settings)).for_encoder_decoder()._backend
+        backend = Tokenizer(backend, conventions.find_roles(backend, settings)).for_encoder_decoder()._backend
     left_out = added_tokens.add(backend, waiting) | past_the_model
     lacking = [number for number, token in left_out.items() if backend.token_to_id(token.content) != number]
     if lacking:
@@ -408,108 +319,4 @@ def _with_added_tokens(
             f"{left_out[first].content!r:.60} with id {first:,}: their ids do not go on from the vocabulary's, or lie "
             "past the model's."
         )
-    return Tokenizer(backend, _find_roles(backend, settings))
-
-
-def _read_added_tokens(folder: AnyPath, settings: dict[str, Any]) -> added_tokens.Listed:
-    ids = _read_settings(folder / _ADDED_TOKENS_FILE)
-    try:
-        implied = byte_vocabulary.byt5_sentinels(settings) if _is_byt5(settings) else {}
-        return added_tokens.listed_in(settings, ids) or implied
-    except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
-        raise UserError(
-            f"In {folder}, {_ADDED_TOKENS_FILE} or tokenizer_config.json does not list the added tokens with "
-            "their ids. Copy or download it again."
-        ) from None
-
-
-def _find_model_file(source: str | AnyPath) -> AnyPath:
-    """For ByT5, which has no such file, the folder of its settings."""
-    path = storage.path(source)
-    if path.is_file():
-        return path
-    if path.suffix in (".json", ".model") and not path.exists():
-        raise UserError(f"There is no tokenizer file {source}. Check the path.")
-    folder = _run_of_a_checkpoint(path) or hub.locate(
-        str(source), [*_MODEL_FILES, *_SETTINGS_FILES, _ADDED_TOKENS_FILE, *TEMPLATE_FILES]
-    )
-    # A run, a saved model and prepared data keep theirs in the subfolder. One beside it is somebody else's.
-    is_ours = any((folder / name).is_file() for name in ("config.yaml", "model.yaml", "prepared.json"))
-    subfolder = folder / "tokenizer"
-    for parent in (subfolder, folder) if is_ours else (folder, subfolder):
-        for name in _MODEL_FILES:
-            if (parent / name).is_file():
-                return parent / name
-    if _is_byt5(_read_all_settings(folder)):
-        return folder
-    raise UserError(f"{source} has no tokenizer. It needs one of: {', '.join(_MODEL_FILES)}.")
-
-
-def _run_of_a_checkpoint(path: AnyPath) -> AnyPath | None:
-    """RUN@STEP, RUN@best and RUN/checkpoints/STEP all have their run's tokenizer."""
-    if path.is_dir():
-        real = path.resolve()
-        run = real.parent.parent if real.parent.name == "checkpoints" else None
-    else:
-        run = storage.path(str(path).rpartition("@")[0]) if "@" in path.name else None
-    return run if run and (run / "config.yaml").is_file() else None
-
-
-def _read(path: AnyPath) -> bytes:
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise UserError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB for a tokenizer's file.")
-    return path.read_bytes()
-
-
-def _read_all_settings(folder: AnyPath) -> dict[str, Any]:
-    return {key: value for name in _SETTINGS_FILES for key, value in _read_settings(folder / name).items()}
-
-
-def _read_settings(path: AnyPath) -> dict[str, Any]:
-    if not path.is_file():
-        return {}
-    content = _read(path)
-    try:
-        return {key: value for key, value in json.loads(content).items() if value is not None}
-    except (ValueError, AttributeError, RecursionError):
-        raise UserError(f"{path} is not a JSON object. Copy or download it again.") from None
-
-
-def _find_roles(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> dict[str, str]:
-    """Each control token by its name in the settings, else by its id there, else by its usual names."""
-    roles = {"eos_token": "</s>"}  # Added to a vocabulary that has none, since documents must end somehow.
-    names_all_its_tokens = "tokenizer_class" in settings and "eos_token" in settings
-    for role, usual_names in _USUAL_NAMES.items():
-        name = settings.get(role)
-        candidates = [name.get("content") if isinstance(name, dict) else name]
-        number = settings.get(f"{role}_id")
-        if isinstance(number, list) and number:
-            number = number[0]
-        if isinstance(number, int) and 0 <= number < 2**32:
-            candidates.append(backend.id_to_token(number))
-        if role == "eos_token" or not names_all_its_tokens:
-            candidates.extend(usual_names)
-        for token in candidates:
-            if isinstance(token, str) and backend.token_to_id(token) is not None:
-                roles[role] = token
-                break
-    return roles
-
-
-def _follow_transformers(backend: tokenizers.Tokenizer, family: str, clean_up: bool) -> None:
-    """transformers 5 overrides parts of a tokenizer.json by the model's family, and published scores rest on that."""
-    if family.startswith(_T5_FAMILIES):
-        if isinstance(backend.normalizer, normalizers.Sequence):
-            maps = [step for step in backend.normalizer if isinstance(step, normalizers.Precompiled)]  # type: ignore[attr-defined]
-            if maps:
-                backend.normalizer = maps[0]
-        backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
-        decoding: list[Any] = [decoders.Metaspace()]
-        if backend.token_to_id("<0x00>") is not None:  # mT5 spells a rare character in bytes.
-            decoding.append(decoders.ByteFallback())
-        if clean_up:
-            decoding += [decoders.Fuse(), *(decoders.Replace(text, text.strip()) for text in _CLEANED_UP)]
-        backend.decoder = decoders.Sequence(decoding) if len(decoding) > 1 else decoding[0]
-    elif family.startswith("gpt2") and isinstance(backend.pre_tokenizer, pre_tokenizers.Sequence):
-        steps = [step for step in backend.pre_tokenizer if not isinstance(step, pre_tokenizers.Digits)]  # type: ignore[attr-defined]
-        backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    return Tokenizer(backend, conventions.find_roles(backend, settings))
