@@ -15,6 +15,11 @@ def write_sample(kind: Sample, model: LanguageModel, data: TrainingData) -> str:
         tokens = max(min(tokens, len(target) - 1), 1)  # The row had room for so many.
         (written,) = model.generate_ids([given.tolist()], max_new_tokens=tokens)
         return f"{data.show(given)}\n[{data.show(written)}]"
+    if kind == "generate" and data.tokenizer.chat_template:
+        given, _ = data.sample_example()
+        if len(given) > 1:  # As text, a conversation's prompt would lose the EOS that closes its turns.
+            (written,) = model.generate_ids([given.tolist()], max_new_tokens=tokens)
+            return f"{data.tokenizer.decode(given, specials=True)}[{data.tokenizer.decode(written)}]"
     prompt = data.sample_prompt()
     if kind == "fill_blanks" and "<extra_id_0>" in prompt:
         return model.fill_blanks([prompt], max_new_tokens=tokens)[0]

@@ -50,8 +50,7 @@ def prepare_benchmark(
     if suite:
         sets, _ = read_suite_rows(suite, data, Selection(limit))
     else:
-        # The task's special tokens are read as the run learns them. No task was ever scored by version 1's rules.
-        kind = load_scored_kind(task, also=SUITES, version=max(reader_version, 2))
+        kind = load_scored_kind(task, also=SUITES, version=reader_version)
         sets = {figure_prefix(task): kind.read(tables_in("data", list(data)), Selection(limit), (), needs_labels=True)}
     jobs = {name: rows.job(config, tokenizer, length, Options()) for name, rows in sets.items()}
     scorers = {name: job.scorer.with_fixed_shapes() for name, job in jobs.items()}

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from llm_jax import terminal
 from llm_jax.arguments import require
+from llm_jax.data.config import READER_VERSION, stored_reader_version
 from llm_jax.data.readers.row import fold
 from llm_jax.data.readers.suites import SUITES, suite_named
 from llm_jax.errors import UserError, unknown
@@ -34,6 +35,7 @@ from llm_jax.evaluation.tasks.rows import read_suite_rows
 from llm_jax.evaluation.unknown_tokens import UnknownTokens
 from llm_jax.inference.language_model import LanguageModel
 from llm_jax.inference.loading import load_opened
+from llm_jax.runs.address import find_address
 from llm_jax.runs.stored_model import StoredModel, open_model
 from llm_jax.sharding.hosts import is_leader
 
@@ -85,7 +87,7 @@ def evaluate(
     suite = suite_named(str(task))
     kind = None
     if not text_task and not suite:
-        kind = load_scored_kind(str(task) if task else None, also=[*SUITES, *_TEXT_LENGTHS])
+        kind = load_scored_kind(str(task) if task else None, [*SUITES, *_TEXT_LENGTHS], _reader_version(model))
     generates = kind.generates if kind else suite is not None
     takes_shots = kind.takes_shots if kind else suite is not None
     if shots and not takes_shots:
@@ -139,6 +141,12 @@ def evaluate(
         return results[name]
     whole = combine(suite, results, missing)
     return dataclasses.replace(whole, protocol=[*whole.protocol, _precision_line(lm)], step=lm.step)
+
+
+def _reader_version(model: LanguageModel | str | Path) -> int:
+    """A run's own, so that it is asked with the ids that it learned from."""
+    address = None if isinstance(model, LanguageModel) else find_address(os.fspath(model))
+    return stored_reader_version(address.run.read_config(), str(address.run)) if address else READER_VERSION
 
 
 def _run(name: str, job: Job[Scorer], lm: LanguageModel) -> Evaluation:

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Generator, Iterable, Iterator
 
 from llm_jax import terminal
-from llm_jax.errors import UserError
 from llm_jax.inference.chat import encode_chats
 from llm_jax.inference.language_model import LanguageModel
 from llm_jax.inference.options import Options
@@ -69,11 +68,6 @@ class Dialogue:
             terminal.note(f"The model takes at most {longest:,} tokens, so the oldest {what} dropped.")
             del self.history[:dropped]
         return prompt, limit if config.encoder_decoder else min(limit, longest - len(prompt))
-
-
-def require_streamable(options: Options) -> None:
-    if options.beams > 1:
-        raise UserError("A conversation is streamed, which beam search cannot be. Leave out --beams, or give prompts.")
 
 
 def whole_characters(tokenizer: Tokenizer, tokens: Iterable[int]) -> Iterator[str]:

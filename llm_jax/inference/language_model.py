@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +18,8 @@ from llm_jax.errors import UserError
 from llm_jax.inference import programs, search
 from llm_jax.inference.batching import Ids, Padded, batches, before_targets, bucket, pad, power_of_two
 from llm_jax.inference.cache_check import can_share_a_prefix, require_cacheable
-from llm_jax.inference.chat import chat_encoder, encode_chats
 from llm_jax.inference.options import Options
 from llm_jax.inference.prompts import check_ids, encode_blanks, encode_prompts, new_tokens, refuse_a_huge_text
-from llm_jax.inference.streaming import Writer
 from llm_jax.inference.weights import Weights, check_and_place, copy_to
 from llm_jax.layers.config import Execution
 from llm_jax.layers.stack.cache import Cache
@@ -36,8 +34,11 @@ from llm_jax.runs.saved_model import SavedModel
 from llm_jax.runs.stored_model import IN_MEMORY, StoredModel
 from llm_jax.sharding.axes import shards
 from llm_jax.sharding.memory import require_room
-from llm_jax.tokenizers.chat.messages import Conversation, ConversationError
 from llm_jax.tokenizers.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llm_jax.inference.streaming import Writer
+    from llm_jax.tokenizers.chat.messages import Conversation
 
 OnProgress = Callable[[int], None] | None  # gets the number of rows done so far
 
@@ -146,7 +147,7 @@ class LanguageModel:
 
     def chat(
         self,
-        conversations: Iterable[Conversation],
+        conversations: Iterable["Conversation"],
         *,
         chat_template: str | Path | None = None,
         special_tokens: bool = False,
@@ -158,6 +159,8 @@ class LanguageModel:
         `chat_template` names another than the model's own: a built-in one, a .jinja file or a MODEL. With
         `special_tokens`, those that a content spells are tokens, not text. The other options are `generate`'s.
         """
+        from llm_jax.inference.chat import chat_encoder, encode_chats
+
         listed = as_list("conversations", conversations, "a list of conversations, each a list of turns")
         if listed and isinstance(listed[0], Mapping):
             raise wrong("conversations", listed, "a list of conversations, even for one: [[turn, ...]]")
@@ -165,10 +168,8 @@ class LanguageModel:
         template = None if chat_template is None else as_path("chat_template", chat_template, "a name or a path")
         max_new_tokens = Options.parse(options).max_new_tokens
         encoder = chat_encoder(self.config, self.tokenizer, template, special_tokens)
-        try:
-            prompts = encode_chats(self.config, encoder, listed, max_new_tokens)
-        except ConversationError as error:
-            raise UserError(f"conversations[{error.index}]: {error}") from None
+        places = [f"conversations[{index}]" for index in range(len(listed))]
+        prompts = encode_chats(self.config, encoder, listed, max_new_tokens, places)
         answers = self._continue(prompts, on_progress, options, encoder.tokenizer.stop_ids)
         return [self.tokenizer.decode(answer) for answer in answers]
 
@@ -234,8 +235,10 @@ class LanguageModel:
                     texts[row] = tokens[place, : lengths[place]].tolist()
         return texts
 
-    def writer(self, *, stop_ids: Collection[int] = ()) -> Writer:
+    def writer(self, *, stop_ids: Collection[int] = ()) -> "Writer":
         """For one text after another, a token at a time."""
+        from llm_jax.inference.streaming import Writer
+
         with self._running():
             params = self._weights.unstacked()
             require_cacheable(self._tuned_module, params)

@@ -86,6 +86,11 @@ class Tokenizer:
         return {token.content: number for number, token in self.specials.items()}
 
     @cached_property
+    def added_ids(self) -> dict[str, int]:
+        """Of all added tokens, special or not."""
+        return {token.content: number for number, token in self._backend.get_added_tokens_decoder().items()}
+
+    @cached_property
     def special_spelling(self) -> re.Pattern[str]:
         return any_of(list(self.special_ids))
 

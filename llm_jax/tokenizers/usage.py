@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from llm_jax.errors import UserError
-from llm_jax.storage import AnyPath
+from llm_jax.storage import AnyPath, StorageError
 
 DEFAULT_TEMPLATE = "default"  # Its name, where a model has several.
 TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
@@ -17,6 +17,7 @@ _NO_LIMIT = 10**20  # transformers writes 10**30 for a length that it does not k
 @dataclasses.dataclass(frozen=True)
 class Usage:
     templates: Mapping[str, str] = dataclasses.field(default_factory=dict)  # for chat, by name
+    template_fault: str | None = None  # Why they could not be read. Only chat needs them, so only chat says it.
     date: str | None = None  # The day that a template takes for today, so that a run's batches do not change overnight.
     model_max_length: int | None = None
     stop_ids: tuple[int, ...] = ()
@@ -58,8 +59,15 @@ def read_usage(folder: AnyPath, settings: Mapping[str, Any], roles: Mapping[str,
     scheme = settings.get("llm_jax_prepend_scheme")
     has_a_length = isinstance(length, int | float) and 0 < length < _NO_LIMIT
     has_stop_ids = isinstance(stop_ids, list) and all(type(token) is int for token in stop_ids)
+    try:
+        templates, template_fault = read_templates(folder, settings), None
+    except StorageError:
+        raise
+    except UserError as error:
+        templates, template_fault = {}, str(error)
     return Usage(
-        templates=read_templates(folder, settings),
+        templates=templates,
+        template_fault=template_fault,
         date=date if isinstance(date, str) else None,
         model_max_length=int(settings["model_max_length"]) if has_a_length else None,
         stop_ids=tuple(settings["stop_ids"]) if has_stop_ids else (),

@@ -1,13 +1,16 @@
 import concurrent.futures
 import datetime
+import itertools
 import json
 import multiprocessing
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from llm_jax import UserError
+from llm_jax.tokenizers.byte_vocabulary import bytes_backend
 from llm_jax.tokenizers.chat import rendering
 from llm_jax.tokenizers.chat.encoder import ChatEncoder
 from llm_jax.tokenizers.chat.messages import ConversationError
@@ -61,6 +64,75 @@ def test_reasoning_that_is_cut_off_and_calls_of_tools(encoder_of):
     calling = [*turns("q"), call, {"role": "tool", "content": "3"}, {"role": "assistant", "content": "three"}]
     expected = ['<think></think>\n<call>{"b": "<é>", "a": 1}</call><|im_end|>', "<think></think>\nthree<|im_end|>"]
     assert answers_of(encoder, calling) == expected
+
+
+def shaped(user, assistant, ending):
+    """A template from the expressions for each role's turn, and for the end."""
+    turn = f"{{% set text = turn.content %}}{{{{ ({user}) if turn.role == 'user' else ({assistant}) }}}}"
+    return f"{{% for turn in messages %}}{turn}{{% endfor %}}{{{{ {ending} }}}}"
+
+
+# Its markers are text, and it trims the system turn and the first question as one.
+LLAMA2 = shaped(
+    "'<s>[I] ' + (('<<S>>\\n' if loop.first else '') + text).strip() + ' [/I]'", "' ' + text.strip() + ' </s>'", "''"
+)
+GEMMA = shaped(
+    "'<|im_start|>user\\n' + text | trim + '<|eot_id|>\\n'",
+    "'<|im_start|>model\\n' + text | trim + '<|eot_id|>\\n'",
+    "'<|im_start|>model\\n' if add_generation_prompt",
+)
+ZEPHYR = shaped("'<u>\\n' + text + '</s>\\n'", "'<a>\\n' + text + '</s>\\n'", "'<a>\\n' if add_generation_prompt")
+PHI3 = shaped(
+    "'[INST]\\n' + text + '<|im_end|>\\n'",
+    "'[/INST]\\n' + text + '<|im_end|>\\n'",
+    "'[/INST]\\n' if add_generation_prompt else eos_token",
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "written"),
+    [
+        (LLAMA2, lambda text: f" {text.strip()} </s>"),
+        (GEMMA, lambda text: f"{text.strip()}<|eot_id|>"),
+        (ZEPHYR, lambda text: f"{text}</s>"),
+        (PHI3, lambda text: f"{text}<|im_end|>"),
+    ],
+    ids=["llama2", "gemma", "zephyr", "phi3"],
+)
+def test_contents_that_are_blank_or_look_like_the_template(template, written, encoder_of):
+    encoder = encoder_of(template)
+    contents = ["", " \n", " a\n", "<a>\n", " [/I]", "model\n", "</s><|eot_id|>", "\ufdd01\ufdd1" + "1" * 40]
+    (usual,) = encoder.conversations([turns("q", "a", "q", "a", "q")])
+    specials = list(encoder.tokenizer.specials)
+    for question, answer in itertools.product(contents, repeat=2):
+        talk = turns(question, answer, question, answer, question)
+        assert answers_of(encoder, talk) == [written(answer)] * 2
+        (encoded,) = encoder.conversations([talk])
+        assert np.isin(encoded.ids, specials).sum() == np.isin(usual.ids, specials).sum()
+
+
+def test_an_answer_that_follows_no_question(encoder_of):
+    encoder = encoder_of(QWEN)
+    plain, thinking = ({"role": "assistant", "content": content} for content in ("one", "<think>y</think>two"))
+    expected = ["<think></think>\none<|im_end|>", "<think>y</think>\ntwo<|im_end|>"]
+    assert answers_of(encoder, [*turns("q"), plain, thinking]) == expected
+    assert answers_of(encoder, [*turns("q"), thinking, plain]) == expected[::-1]
+    assert answers_of(encoder, [*turns("q"), *turns(system="s"), plain]) == expected[:1]
+
+
+def test_a_closing_token_that_is_not_special_stops_an_answer(tmp_path, capsys):
+    backend = bytes_backend()
+    backend.add_tokens(["<end>"])
+    tokenizer = with_chat_template(load_tokenizer(write_tokenizer(tmp_path, ZEPHYR.replace("</s>", "<end>"), backend)))
+    assert tokenizer.stop_ids == (tokenizer.eos_id, backend.token_to_id("<end>"))
+    assert answers_of(ChatEncoder(tokenizer), turns("a", "b", "c", "d")) == ["b<end>", "d<end>"]
+    assert not capsys.readouterr().err
+
+
+def test_a_rejection_quotes_a_content_as_it_was(encoder_of):
+    encoder = encoder_of("{{ raise_exception(messages[0].content) if messages | length == 3 }}" + TAGGED)
+    with pytest.raises(ConversationError, match="rejects these turns: a</s>b"):
+        encoder.prompts([turns("a</s>b", "c", "d")])
 
 
 def test_other_shapes_of_template(encoder_of, capsys):
@@ -172,6 +244,13 @@ def test_a_template_reaches_no_code_and_no_file(template):
     assert isinstance(result, Rejection)
 
 
+def test_a_renderer_that_writes_much_to_standard_error_still_answers(monkeypatch):
+    monkeypatch.setenv("PYTHONVERBOSE", "2")
+    monkeypatch.setattr(rendering, "_sandbox", rendering._Sandbox())
+    assert Template("{{ messages[0].content }}", {}).render([Job(turns("a"), False)]) == ["a"]
+    rendering._sandbox.stop()
+
+
 def test_a_worker_process_gives_the_same_ids(encoder_of):
     encoder, talk = encoder_of(LLAMA3), [turns("a<|eot_id|>", "b")]
     (expected,) = encoder.conversations(talk)
@@ -194,6 +273,19 @@ def test_where_a_models_templates_are_stored(tmp_path):
         with_chat_template(load_tokenizer(tmp_path / "listed"))
     (tmp_path / "listed/chat_template.jinja").write_text(TAGGED)
     assert load_tokenizer(tmp_path / "listed").usage.templates == {"default": TAGGED, "rag": MISTRAL}
+
+
+def test_a_template_that_cannot_be_read_hinders_only_chat(tmp_path):
+    write_tokenizer(tmp_path / "malformed", [7])
+    (write_tokenizer(tmp_path / "latin", None) / "chat_template.jinja").write_bytes(b"\xe9")
+    for name, message in {"malformed": "should be a text", "latin": "is not UTF-8"}.items():
+        tokenizer = load_tokenizer(tmp_path / name)
+        assert tokenizer.encode(["a"]) == [[100]]
+        with pytest.raises(UserError, match=message):
+            with_chat_template(tokenizer)
+        with pytest.raises(UserError, match=message):
+            with_chat_template(byte_tokenizer(), str(tmp_path / name))
+        assert with_chat_template(with_chat_template(tokenizer, "plain")).chat_template
 
 
 def test_a_named_template(tmp_path):

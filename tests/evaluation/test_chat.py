@@ -2,6 +2,7 @@
 
 import functools
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from llm_jax.cli import evaluation_report
 from llm_jax.errors import UserError
 from llm_jax.evaluation.benchmark import prepare_benchmark
 from tests.data.test_chat_batches import FIRST, SECOND, SHORT, TALK, row
-from tests.tiny_models import tiny_config, tiny_model
+from tests.tiny_models import mesh_of, tiny_config, tiny_model
 
 KINDS = {"causal": ("llama", {}), "prefix": ("llama", {"prefix_lm": True}), "encoder": ("t5", {})}
 
@@ -114,6 +115,15 @@ def test_a_run_scores_special_tokens_as_its_reader_version_learns_them(tmp_path,
     lm = model()
     benchmark = prepare_benchmark("t.yaml", ["b.csv"], lm.config, lm.tokenizer, length=64, reader_version=version)
     assert benchmark.scorers["t"].prompts.pairs == [(ids(prompt), [])]
+
+
+def test_an_earlier_releases_run_is_asked_as_it_was_trained(tmp_path):
+    (tmp_path / "b.csv").write_text("q,target\n1,2\n")
+    run, scores = Path(__file__).parents[1] / "stored/release-1/gpt3", {}
+    for key in ("", "special_tokens: nowhere", "special_tokens: template"):
+        (tmp_path / "t.yaml").write_text(f'input: "{{q}}</s>"\nscoring: likelihood\n{key}')
+        scores[key] = llm_jax.evaluate(run, "t.yaml", "b.csv", mesh=mesh_of()).metrics["log_likelihood"]
+    assert scores[""] == scores["special_tokens: nowhere"] != scores["special_tokens: template"]
 
 
 def test_a_generated_answer_is_right_without_the_templates_closing_token(tmp_path, monkeypatch):

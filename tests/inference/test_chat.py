@@ -12,6 +12,7 @@ import pytest
 
 import llm_jax
 from llm_jax import UserError
+from llm_jax.cli.sample import write_sample
 from llm_jax.inference import streaming
 from llm_jax.inference.chat import chat_encoder
 from llm_jax.inference.dialogue import Dialogue, whole_characters
@@ -95,8 +96,9 @@ def test_a_prompt_gets_no_second_eos():
     assert rows == [[100, 1, 101, 1], [100, 1], [100, sentinel, 1]]
 
 
-def assert_kept(model, original):
-    assert model.stop_ids == STOP_IDS
+def assert_kept(model, original, stop_ids=STOP_IDS):
+    """`model` may also be a recipe's data."""
+    assert getattr(model, "stop_ids", model.tokenizer.stop_ids) == stop_ids
     assert model.tokenizer.chat_template == TAGGED
     assert model.tokenizer.usage.model_max_length == 150
     assert model.tokenizer.usage.listed_tokens == ("<|eot_id|>",)
@@ -111,16 +113,30 @@ def test_saving_and_exporting_keep_the_template_and_the_stop_ids(lm, tmp_path):
 
 
 @pytest.mark.slow
-def test_training_keeps_the_template_and_the_stop_ids(folder, lm, tmp_path):
-    (tmp_path / "text.txt").write_text("All work and no play.\n" * 500)
-    data = f"data.train={tmp_path}/text.txt"
-    settings = ["llama/tiny", data, f"init_from={folder}", "batch_size=8", "length=16", "eval.batches=1"]
-    assert_kept(llm_jax.train(*settings, "steps=1", f"run_dir={tmp_path}/run"), lm)
-    assert_kept(llm_jax.train(*settings, "steps=2", f"run_dir={tmp_path}/run"), lm)
-    llm_jax.train(tmp_path / "run/config.yaml", "steps=3", f"fork_from={tmp_path}/run", f"run_dir={tmp_path}/fork")
-    assert_kept(llm_jax.load(tmp_path / "fork", mesh_of()), lm)
-    llm_jax.export(tmp_path / "fork", tmp_path / "exported")
-    assert json.loads((tmp_path / "exported/generation_config.json").read_text())["eos_token_id"] == list(STOP_IDS)
+def test_a_lora_run_keeps_the_template_and_adds_its_closing_token(folder, lm, tmp_path):
+    stop_ids = (*STOP_IDS, lm.tokenizer.special_ids["<|im_end|>"])
+    (tmp_path / "a.jsonl").write_text(f"{json.dumps({'messages': turns('a', 'b')})}\n" * 40)
+    run, sizes = tmp_path / "run", ("batch_size=8", "length=32", "eval.batches=1", "lora.rank=1")
+    settings = ["finetune/chat", f"data.train={tmp_path}/a.jsonl", f"init_from={folder}", *sizes, f"run_dir={run}"]
+    assert_kept(llm_jax.train(*settings, "steps=1"), lm, stop_ids)
+    assert_kept(llm_jax.open_data(*settings, "steps=2"), lm, stop_ids)
+    fork = llm_jax.open_data(run / "config.yaml", "steps=3", f"fork_from={run}", f"run_dir={tmp_path}/fork")
+    assert_kept(fork, lm, stop_ids)
+    for name in ("merged", "adapter"):
+        llm_jax.export(run, tmp_path / name, adapter=name == "adapter")
+        assert_kept(llm_jax.load(tmp_path / name, mesh_of()), lm, stop_ids)
+    assert json.loads((tmp_path / "merged/generation_config.json").read_text())["eos_token_id"] == list(stop_ids)
+
+
+def test_a_runs_closing_sample_has_the_prompt_of_training(folder, lm, tmp_path, monkeypatch):
+    (tmp_path / "a.jsonl").write_text(f"{json.dumps({'messages': turns('a<s>', 'b')})}\n" * 40)
+    (tmp_path / "t.jinja").write_text(TAGGED.replace("<|im_end|>", "</s>"))
+    settings = [f"data.train={tmp_path}/a.jsonl", f"data.chat_template={tmp_path}/t.jinja", f"init_from={folder}"]
+    data = llm_jax.open_data("finetune/chat", *settings, "batch_size=8", "length=32")._data
+    asked = []
+    monkeypatch.setattr(lm, "generate_ids", lambda prompts, **_: asked.extend(prompts) or [[101]])
+    assert write_sample("generate", lm, data) == "<|im_start|>user\na<s></s>\n<|im_start|>assistant\n[b]"
+    assert asked == chat_encoder(lm.config, data.tokenizer, None).prompts([turns("a<s>")])
 
 
 @pytest.mark.parametrize(
@@ -128,8 +144,8 @@ def test_training_keeps_the_template_and_the_stop_ids(folder, lm, tmp_path):
     [
         ("gpt3", {"num_layers": 1, "window": None}, {}, {"temperature": 1.0, "seed": 3}),
         pytest.param("mistral", {"num_layers": 1}, {"data": 2, "tensor": 2}, {}, marks=pytest.mark.slow),
-        pytest.param("t5", {}, {}, {}, marks=pytest.mark.slow),
-        pytest.param("llama", {"prefix_lm": True}, {}, {}, marks=pytest.mark.slow),
+        pytest.param("t5", {"num_layers": 1}, {}, {}, marks=pytest.mark.slow),
+        pytest.param("llama", {"num_layers": 1, "prefix_lm": True}, {}, {}, marks=pytest.mark.slow),
     ],
 )
 def test_streaming_equals_generating_and_compiles_only_at_first(family, changes, mesh, options):
@@ -137,13 +153,13 @@ def test_streaming_equals_generating_and_compiles_only_at_first(family, changes,
     model.stop_ids = ()
     writer, chosen = model.writer(), Options.parse(options)
     first = list(range(5, 135))
-    written = list(writer.write(first, 6, chosen))
-    assert [written] == model.generate_ids([first], max_new_tokens=6, **options)
+    written = [list(writer.write(first, 6, chosen))]
     programs = streaming._extend._cache_size()
     # One goes on from the cache up to the model's length, one parts from it, and one is all in it.
-    for prompt in (first + written + [9] * 50, first[:70] + [7] * 60, first[:70] + [7] * 59):
-        assert [list(writer.write(prompt, 6, chosen))] == model.generate_ids([prompt], max_new_tokens=6, **options)
+    later = [first + written[0] + [9] * 50, first[:70] + [7] * 60, first[:70] + [7] * 59]
+    written += [list(writer.write(prompt, 6, chosen, place)) for place, prompt in enumerate(later, 1)]
     assert streaming._extend._cache_size() == programs
+    assert written == model.generate_ids([first, *later], max_new_tokens=6, **options)
 
 
 def test_a_character_is_shown_once_it_is_whole():

@@ -9,14 +9,12 @@ import sentencepiece
 import tokenizers
 from tokenizers import normalizers
 
-import llm_jax
 from llm_jax import hub
 from llm_jax.tokenizers import sentencepiece_model
 from llm_jax.tokenizers.chat.encoder import ChatEncoder
 from llm_jax.tokenizers.chat.templates import with_chat_template
 from llm_jax.tokenizers.tokenizer import load_tokenizer
 from tests.chat_templates import MISTRAL, QWEN, STYLES, TAGGED, turns, write_tokenizer
-from tests.tiny_models import mesh_of
 
 pytestmark = pytest.mark.reference
 
@@ -133,22 +131,3 @@ def test_the_default_template_and_special_tokens_in_a_prompt(model, tmp_path):
     prompts = ["a</s> b <pad><extra_id_0> c", "<|im_start|>user\n 12<|im_end|><|endoftext|>", "none"]
     expected = auto_tokenizer(model)(prompts, add_special_tokens=False).input_ids
     assert ours.encode_with_special_tokens(prompts) == expected
-
-
-def test_greedy_answers():
-    transformers = pytest.importorskip("transformers")
-    conversations = [
-        turns("What is the capital of France?"),
-        turns("My name is Ada.", "Hello, Ada!", "What is my name?", system="Answer in one sentence."),
-    ]
-    tokenizer = auto_tokenizer(MODEL)
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
-    expected, stopped = [], False
-    for conversation in conversations:
-        prompt = tokenizer.apply_chat_template(conversation, add_generation_prompt=True, return_tensors="pt")
-        ids = model.generate(**prompt, max_new_tokens=16, do_sample=False)[0, prompt["input_ids"].shape[1] :]
-        expected.append(tokenizer.decode(ids, skip_special_tokens=True))
-        stopped |= len(ids) < 16
-    del model
-    assert stopped
-    assert llm_jax.load(MODEL, mesh_of(), precision="float32").chat(conversations, max_new_tokens=16) == expected

@@ -11,11 +11,9 @@ import typer
 from llm_jax import storage, terminal
 from llm_jax.errors import UserError
 from llm_jax.storage import AnyPath
-from llm_jax.tokenizers.chat.messages import ConversationError, Message
 
 if TYPE_CHECKING:
     from llm_jax.models.config import ModelConfig
-    from llm_jax.tokenizers.chat.encoder import ChatEncoder
     from llm_jax.tokenizers.tokenizer import Tokenizer
 
 Precision = Annotated[str, typer.Option(help="float32 or bfloat16; auto is bfloat16 on a TPU or a recent GPU.")]
@@ -70,9 +68,6 @@ def generate(
 
     Without PROMPT or --file, each line of standard input is a prompt. At a terminal, --chat then holds a conversation.
     """
-    from llm_jax.cli.conversation import converse
-    from llm_jax.inference.chat import chat_encoder
-    from llm_jax.inference.dialogue import Dialogue, require_streamable
     from llm_jax.inference.loading import load_opened
     from llm_jax.inference.options import Options
     from llm_jax.runs.stored_model import open_model
@@ -96,17 +91,21 @@ def generate(
     mesh = mesh_settings([argument for argument in arguments if _MESH_SETTING.match(argument)])
     given = [argument for argument in arguments if not _MESH_SETTING.match(argument)]
     converses = chat and not given and not file and _at_a_terminal()
-    if converses:
-        require_streamable(chosen)
+    if converses and chosen.beams > 1:
+        raise UserError("A conversation is streamed, which beam search cannot be. Leave out --beams, or give prompts.")
     placed = [] if converses else _read_prompts(given, file)
     stored = open_model(model)
     tokenizer = stored.tokenizer()
-    opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
+    opening: list[Any] = [] if system is None else [{"role": "system", "content": system}]
     if chat:
+        from llm_jax.inference.chat import chat_encoder, encode_chats
+
         encoder = chat_encoder(stored.config, tokenizer, chat_template, special_tokens)
         tokenizer = encoder.tokenizer
         turns = [_Prompt("The first turn", "Hello")] if converses else placed
-        conversations = _as_conversations(stored.config, encoder, opening, turns, chosen.max_new_tokens)
+        conversations = [[*opening, {"role": "user", "content": turn.text}] for turn in turns]
+        places = [turn.place for turn in turns]
+        encode_chats(stored.config, encoder, conversations, chosen.max_new_tokens, places)  # to refuse early
     else:
         _refuse_what_cannot_fit(stored.config, tokenizer, placed, chosen.max_new_tokens)
     prompts = [prompt.text for prompt in placed]
@@ -114,6 +113,9 @@ def generate(
     if language_model.step is not None and is_leader():
         terminal.note(f"The weights are those of step {language_model.step:,}.")
     if converses:
+        from llm_jax.cli.conversation import converse
+        from llm_jax.inference.dialogue import Dialogue
+
         converse(Dialogue(language_model, encoder, opening, chosen), as_json)
         return
     with terminal.progress_bar() as bar:
@@ -138,24 +140,6 @@ def _at_a_terminal() -> bool:
     import jax
 
     return sys.stdin.isatty() and jax.process_count() == 1
-
-
-def _as_conversations(
-    config: "ModelConfig",
-    encoder: "ChatEncoder",
-    opening: list[Message],
-    turns: list[_Prompt],
-    max_new_tokens: int | None,
-) -> list[list[Message]]:
-    """One for each turn. Refuses what the template or the model cannot take, before the wait for the weights."""
-    from llm_jax.inference.chat import encode_chats
-
-    conversations = [[*opening, {"role": "user", "content": turn.text}] for turn in turns]
-    try:
-        encode_chats(config, encoder, conversations, max_new_tokens)
-    except ConversationError as error:
-        raise UserError(f"{turns[error.index].place}: {error}") from None
-    return conversations
 
 
 def _refuse_what_cannot_fit(

@@ -15,6 +15,9 @@ _SCORED_KINDS = {
 
 
 def load_scored_kind(task: str | None, also: Iterable[str], version: int = READER_VERSION) -> ScoredKind:
-    """`also` are other names that the caller accepts, for the message about an unknown one."""
-    kind = load_kind(task, version, also)
+    """`also` are other names that the caller accepts, for the message about an unknown one.
+
+    `version` is a run's reader version. It decides only whether the special tokens that the task spells are tokens.
+    """
+    kind = load_kind(task, max(version, 2), also)  # Version 1 differs from 2 in other rules alone.
     return pkgutil.resolve_name(_SCORED_KINDS[type(kind).__name__])(kind, str(task))

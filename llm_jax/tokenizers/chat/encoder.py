@@ -1,4 +1,4 @@
-"""Conversations to ids: those of transformers' `apply_chat_template`, but that a content spells no special token."""
+"""Conversations to ids: those of transformers' `apply_chat_template`, but special tokens in a content stay text."""
 
 import bisect
 import hashlib
@@ -87,9 +87,12 @@ class ChatEncoder:
 
     @property
     def closing_ids(self) -> tuple[int, ...]:
-        """The special tokens with which the template ends an assistant's turn."""
+        """The tokens with which the template ends an assistant's turn."""
+        frame, added = self._frame, self.tokenizer.added_ids
+        if frame.closing_text in added:  # Some models do not list theirs as special.
+            return (added[frame.closing_text],)
         ids = {alias(number): number for number in self.tokenizer.specials}
-        return tuple(ids[token] for token in self._frame.closing_tokens)
+        return tuple(ids[token] for token in frame.closing_tokens)
 
     @property
     def answer_lead(self) -> str:
@@ -109,7 +112,8 @@ class ChatEncoder:
         for group in self._groups(conversations):
             rendered = self._render([Job(messages, True) for messages in group.values()])
             texts = [self._restore(_accepted(text, index)) for index, text in zip(group, rendered, strict=True)]
-            prompts += [self._as_input(ids) for ids in self.tokenizer.encode_marked(texts)]
+            for encoding in self._encode(texts):
+                prompts.append(self._as_input(self.tokenizer.alias_encoder.real_ids(encoding.ids).tolist()))
         return prompts
 
     def exchanges(self, conversations: Sequence[Conversation]) -> list[list[Exchange]]:
@@ -169,6 +173,7 @@ class ChatEncoder:
         return self.tokenizer.space_sentinels(_HIDDEN_TOKEN.sub(lambda match: specials[int(match[2])].content, text))
 
     def _restore_with_spans(self, text: str, spans: list[Span]) -> tuple[str, list[Span]]:
+        """Restoring changes the text's length, so the spans move."""
         cuts = [0, *itertools.chain.from_iterable(spans), len(text)]
         pieces = [self._restore(text[start:end]) for start, end in itertools.pairwise(cuts)]
         ends = list(itertools.accumulate(map(len, pieces)))
@@ -176,7 +181,14 @@ class ChatEncoder:
 
     def _render(self, jobs: Sequence[Job]) -> list[str | Rejection]:
         mark = self.tokenizer.mark_special_tokens
-        return [mark(text) if isinstance(text, str) else text for text in self._template.render(jobs)]
+        return [
+            mark(result) if isinstance(result, str) else Rejection(self._restore(result.reason))  # It may quote a turn.
+            for result in self._template.render(jobs)
+        ]
+
+    def _encode(self, texts: list[str]) -> list[tokenizers.Encoding]:
+        """By one encoder, whether a text has special tokens or not, so that a prompt has the ids of training."""
+        return self.tokenizer.alias_encoder.encoder.encode_batch(texts, add_special_tokens=False)
 
     def _encode_with_spans(
         self, conversations: list[tuple[int, Conversation]], find: _Find, *, generation_prompt: bool
@@ -186,11 +198,11 @@ class ChatEncoder:
         texts, spans = [], []
         for (index, messages), rendered, marked_text in zip(conversations, plain, marked, strict=True):
             text = _accepted(rendered, index)
-            text, found = self._restore_with_spans(text, find(messages, text, find_marks(text, marked_text), index))
+            found = find(messages, text, find_marks(text, marked_text), index)
+            text, found = self._restore_with_spans(text, found)
             texts.append(text)
             spans.append(found)
-        encodings = self.tokenizer.alias_encoder.encoder.encode_batch(texts, add_special_tokens=False)
-        return [self._in_tokens(*pair) for pair in zip(encodings, spans, strict=True)]
+        return [self._in_tokens(*pair) for pair in zip(self._encode(texts), spans, strict=True)]
 
     def _find_answers(self, messages: Conversation, text: str, places: Places | None, index: int) -> list[Span]:
         spans = None if places is None else self._turn_finder.by_marks(messages, text, places)

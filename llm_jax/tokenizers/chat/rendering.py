@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -63,6 +64,7 @@ class _Sandbox:
     def forget(self) -> None:
         self._lock = threading.Lock()
         self._process: Any = None
+        self._errors: Any = None
 
     def ask(self, request: dict[str, Any], answers: int) -> list[str | Rejection]:
         line = json.dumps(request, default=str).encode() + b"\n"
@@ -81,17 +83,18 @@ class _Sandbox:
     def stop(self) -> None:
         process, self._process = self._process, None
         if process is not None:
-            with contextlib.suppress(BrokenPipeError), process:
+            with contextlib.suppress(BrokenPipeError), self._errors, process:
                 process.kill()
 
     def _start(self) -> None:
         self.stop()
         command = [sys.executable, "-P", str(Path(__file__).with_name("sandbox.py")), str(MAX_MEMORY)]
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115  A pipe could fill up, and the process would wait.
         self._process = subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
+            stderr=self._errors,
             start_new_session=True,  # out of Ctrl-C's reach
         )
 
@@ -105,8 +108,9 @@ class _Sandbox:
         return text if outcome == "text" else Rejection(f"The chat template {text.rstrip('.')}.")
 
     def _why_it_ended(self) -> Exception:
-        last_words = self._process.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
         status = self._process.wait()
+        self._errors.seek(0)
+        last_words = self._errors.read().decode(errors="replace").strip().rpartition("\n")[2]
         if status == -signal.SIGPROF:
             return UserError(f"The chat template runs for longer than the limit of {MAX_SECONDS:g} s. {_REMEDY}")
         if last_words == "MemoryError":

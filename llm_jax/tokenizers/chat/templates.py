@@ -57,6 +57,8 @@ def with_chat_template(tokenizer: Tokenizer, name: str | None = None, *, encoder
     templates = dict(tokenizer.usage.templates)
     if name is not None:
         templates[DEFAULT_TEMPLATE] = _named(name, tokenizer, encoder_decoder)
+    elif tokenizer.usage.template_fault:
+        raise UserError(f"{tokenizer.usage.template_fault} Or name another template, such as plain.")
     elif not templates:
         templates[DEFAULT_TEMPLATE] = _plain(tokenizer, encoder_decoder)
     elif DEFAULT_TEMPLATE not in templates:
@@ -64,7 +66,7 @@ def with_chat_template(tokenizer: Tokenizer, name: str | None = None, *, encoder
     date = None
     if "strftime_now" in templates[DEFAULT_TEMPLATE]:
         date = tokenizer.usage.date or datetime.date.today().isoformat()
-    tokenizer = tokenizer.with_usage(templates=templates, date=date)
+    tokenizer = tokenizer.with_usage(templates=templates, template_fault=None, date=date)
     closing_ids = ChatEncoder(tokenizer).closing_ids  # This also refuses a template that is broken.
     if encoder_decoder:  # Its answers end in EOS.
         return tokenizer
@@ -100,7 +102,9 @@ def _named(name: str, tokenizer: Tokenizer, encoder_decoder: bool) -> str:
     is_a_bare_word = not path.exists() and "/" not in name and "@" not in name
     if is_a_bare_word:
         raise UserError(f"{unknown('chat template', name, [*BUILT_IN, *own])} A .jinja file or a MODEL serves too.")
-    theirs = load_tokenizer(name).chat_template
-    if theirs is None:
+    other = load_tokenizer(name)
+    if other.usage.template_fault:
+        raise UserError(other.usage.template_fault)
+    if other.chat_template is None:
         raise UserError(f"{name} has no chat template. Name a chat model, a .jinja file, or: {', '.join(BUILT_IN)}.")
-    return theirs
+    return other.chat_template

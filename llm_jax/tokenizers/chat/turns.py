@@ -27,6 +27,7 @@ class Frame(NamedTuple):
     """What a template writes around an assistant's turn."""
 
     prompt: str | None = None  # from the end of the user's content to where the model begins
+    header: str = ""  # the end of that: the generation prompt alone
     lead: str = ""  # from there to the content
     closing_tokens: tuple[str, ...] = ()  # of the last turn and of earlier ones
     closing_text: str = ""  # what follows every turn's content, for a template that has no such token
@@ -34,31 +35,34 @@ class Frame(NamedTuple):
 
 def find_frame(render: Render, special_token: re.Pattern[str]) -> Frame:
     """From a sample conversation. The frame is empty if the template takes none."""
+    question, answer = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}
     for opening in ([], [{"role": "system", "content": "Be brief."}]):
-        question, answer = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}
         sample = with_marks([*opening, question, answer, question, answer])
-        first = len(opening)
-        asked = sample[: first + 1]
-        rendered = render([Job(asked, True), Job(asked, False), Job(sample, False)])
-        texts = [text for text in rendered if isinstance(text, str)]
-        if len(texts) < len(rendered):
-            continue
-        prompt = _after(texts[0], first)
-        gaps = [_after(texts[2], first + offset) for offset in range(4)]
-        if prompt is None or None in gaps:  # The template does not let the marks through.
-            has_its_prompt = texts[2].startswith(texts[0])
-            closing = special_token.search(texts[2], len(texts[0])) if has_its_prompt else None
-            return Frame(closing_tokens=(closing[0],) if closing else ())
-        before, after_earlier, _, after_last = (gap or "" for gap in gaps)
-        lead = before.removeprefix(prompt) if before.startswith(prompt) else ""
-        lacks_generation_prompt = texts[0] == texts[1] and lead.strip()
-        if lacks_generation_prompt:
-            prompt, lead = before, ""
-        last, earlier = special_token.search(after_last), special_token.search(after_earlier)
-        tokens = [match[0] for match in (last, earlier) if match] if last else []
-        closing_text = os.path.commonprefix([after_earlier, after_last]).strip()  # noqa: RUF071
-        return Frame(prompt, lead, tuple(dict.fromkeys(tokens)), closing_text)
+        asked = sample[: len(opening) + 1]
+        prompted, unprompted, whole = render([Job(asked, True), Job(asked, False), Job(sample, False)])
+        if isinstance(prompted, str) and isinstance(unprompted, str) and isinstance(whole, str):
+            return _frame_of(prompted, unprompted, whole, len(opening), special_token)
     return Frame()
+
+
+def _frame_of(prompted: str, unprompted: str, whole: str, question: int, special_token: re.Pattern[str]) -> Frame:
+    """From the sample up to its first `question`, with and without the generation prompt, and from all of it."""
+    prompt = _after(prompted, question)
+    before_answer = _after(whole, question)
+    after_earlier, after_last = _after(whole, question + 1), _after(whole, question + 3)
+    if prompt is None or before_answer is None or after_earlier is None or after_last is None:
+        # The template does not let the marks through.
+        closing = special_token.search(whole, len(prompted)) if whole.startswith(prompted) else None
+        return Frame(closing_tokens=(closing[0],) if closing else ())
+    lead = before_answer.removeprefix(prompt) if before_answer.startswith(prompt) else ""
+    lacks_generation_prompt = prompted == unprompted and lead.strip()
+    if lacks_generation_prompt:
+        prompt, lead = before_answer, ""
+    header = prompted.removeprefix(unprompted) if prompted.startswith(unprompted) else ""
+    last, earlier = special_token.search(after_last), special_token.search(after_earlier)
+    tokens = [match[0] for match in (last, earlier) if match] if last else []
+    closing_text = os.path.commonprefix([after_earlier, after_last]).strip()  # noqa: RUF071
+    return Frame(prompt, header, lead, tuple(dict.fromkeys(tokens)), closing_text)
 
 
 def with_marks(messages: Conversation) -> list[Message]:
@@ -101,12 +105,16 @@ class TurnFinder:
     def by_marks(self, messages: Conversation, text: str, places: Places) -> list[Span] | None:
         """None if the template did not let the marks through."""
         spans = []
+        earliest = 0
         for number, message in enumerate(messages):
+            earliest = places.get((CONTENT_END, number - 1), earliest)
             if message["role"] != "assistant":
                 continue
-            start = self._start(messages, number, text, places)
             content_end = places.get((CONTENT_END, number))
-            if start is None or content_end is None:
+            if content_end is None:
+                return None
+            start = self._start(messages, number, text, places, earliest)
+            if start is None:
                 return None
             next_turn = places.get((CONTENT_START, number + 1), len(text))
             spans.append((start, self._end(text, content_end, next_turn) or content_end))
@@ -128,8 +136,11 @@ class TurnFinder:
             spans.append((len(prompt), end or len(answered.rstrip())))
         return spans if _in_order(spans) else None
 
-    def _start(self, messages: Conversation, number: int, text: str, places: Places) -> int | None:
-        prompt = self._frame.prompt
+    def _start(self, messages: Conversation, number: int, text: str, places: Places, earliest: int) -> int | None:
+        """`earliest` is the end of the last content before this turn that has marks."""
+        prompt, header = self._frame.prompt, self._frame.header
+        content_start = places.get((CONTENT_START, number))
+        latest = places[CONTENT_END, number] if content_start is None else content_start
         follows_the_user = number > 0 and messages[number - 1]["role"] == "user"
         question_end = places.get((CONTENT_END, number - 1)) if follows_the_user else None
         if prompt is not None and question_end is not None:
@@ -137,12 +148,14 @@ class TurnFinder:
             trailing_space = question[len(question.rstrip()) :]
             for expected in (trailing_space + prompt, prompt):
                 if text.startswith(expected, question_end):
-                    return min(question_end + len(expected), places.get((CONTENT_START, number), len(text)))
-        content = messages[number].get("content", "")
-        start = places.get((CONTENT_START, number))
-        if start is not None:
+                    return min(question_end + len(expected), latest)
+        if header.strip() and (place := text.rfind(header, earliest, latest)) >= 0:
+            return place + len(header)
+        if content_start is not None:
+            content = messages[number]["content"]
             leading_space = content[: len(content.rstrip()) - len(content.strip())]
-            return start - len(leading_space) if text.endswith(leading_space, 0, start) else start
+            is_trimmed = not text.endswith(leading_space, 0, content_start)
+            return content_start if is_trimmed else content_start - len(leading_space)
         if prompt is not None and question_end is not None:
             # The template has cut the content's start off, such as its reasoning, and the prompt's end with it.
             written = text[question_end : question_end + len(prompt)]
