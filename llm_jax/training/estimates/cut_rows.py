@@ -7,17 +7,16 @@ from llm_jax.training.estimates.stacks import StackCost
 from llm_jax.training.estimates.workload import Share
 
 _deal = functools.cache(deal)
-_SHORT_ROW = 1024  # Up to this length a bias takes too little to matter, and is left out.
 
 
-def _dealt(share: Share) -> Deal:
+def deal_of(share: Share) -> Deal:
     config, choice = share.config, share.choice
     return _deal(share.rows, config.num_heads // choice.tensor, config.num_kv_heads // choice.tensor, choice.sequence)
 
 
 def attended_rows(share: Share) -> float:
     """A device's attention, in rows with all their heads. Heads that do not divide are filled up with zeros."""
-    dealt = _dealt(share)
+    dealt = deal_of(share)
     return dealt.rows * dealt.heads / share.config.num_heads
 
 
@@ -25,7 +24,7 @@ def dealt_bytes(share: Share, stack: StackCost) -> int:
     """Of the queries, keys, values and results that a device trades in one pass through a stack."""
     if share.choice.sequence == 1:
         return 0
-    dealt = _dealt(share)
+    dealt = deal_of(share)
     heads = dealt.heads * stack.attentions * stack.length + dealt.kv_heads * stack.keys
     return 2 * dealt.rows * heads * share.config.head_dim * share.work.itemsize
 
@@ -36,14 +35,6 @@ def surplus_bytes(share: Share, stack: StackCost) -> int:
     heads = config.num_heads * stack.attentions * stack.length + config.num_kv_heads * stack.keys
     even_share = share.for_rows(2 * heads * config.head_dim * share.work.itemsize) // share.choice.tensor
     return max(0, dealt_bytes(share, stack) - even_share)
-
-
-def bias_bytes(share: Share, stack: StackCost) -> int:
-    """cuDNN takes T5's bias for every pair of a whole row, and gives a gradient that is then summed in float32."""
-    is_dense = share.config.positions == "relative" and share.work.kernels[stack.name] == "cudnn"
-    if not is_dense or stack.length <= _SHORT_ROW:
-        return 0
-    return _dealt(share).heads * stack.length**2 * (2 * share.work.itemsize + 4)
 
 
 def traded_bytes(share: Share, stack: StackCost) -> float:

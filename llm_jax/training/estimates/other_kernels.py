@@ -1,6 +1,7 @@
 """The kernels that are neither products nor attention, which take as long as they read and write."""
 
 from llm_jax.training.estimates.cut_rows import traded_bytes
+from llm_jax.training.estimates.dense_bias import moved_bias_bytes
 from llm_jax.training.estimates.experts import moved_in_loops, tile_count
 from llm_jax.training.estimates.holdings import REST
 from llm_jax.training.estimates.stacks import StackCost
@@ -68,7 +69,7 @@ def _in_stack(share: Share, stack: StackCost) -> float:
     if share.scanned:  # What is kept is filled with zeros, copied in, and copied out.
         moved += 5 * share.kept_bytes(stack)
     moved += 2 * traded_bytes(share, stack)  # Heads are sorted by device on one side of an all-to-all.
-    moved += moved_in_loops(share, stack)
+    moved += moved_in_loops(share, stack) + moved_bias_bytes(share, stack)
     return moved + (3 if stack.backward else 1) * 4 * stream  # its embeddings
 
 

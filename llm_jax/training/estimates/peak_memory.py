@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from llm_jax.sharding.chips import Chip
-from llm_jax.training.estimates.cut_rows import bias_bytes, surplus_bytes
+from llm_jax.training.estimates.cut_rows import surplus_bytes
+from llm_jax.training.estimates.dense_bias import kept_bias_bytes, working_bias_bytes
 from llm_jax.training.estimates.experts import loop_bytes
 from llm_jax.training.estimates.holdings import REST
 from llm_jax.training.estimates.stacks import StackCost
@@ -71,7 +72,7 @@ def _stages(share: Share) -> Iterator[dict[str, int]]:
         copies = _copied_bytes(share) if keeps_casts else 0
         if choice.remat == "none" and share.weight_shards > 1:  # It keeps the gathered matrices too.
             copies += sum(round(stack.backward * share.state.gathered(stack.name)) for stack in stacks) * work.itemsize
-        kept = sum(map(share.kept_bytes, stacks))
+        kept = sum(share.kept_bytes(stack) + kept_bias_bytes(share, stack) for stack in stacks)
         if choice.remat == "none":
             kept += sum(round(stack.backward * surplus_bytes(share, stack)) for stack in stacks)
         return {"gradients": gradients, "weight_copies": copies, "activations": kept, "working": working}
@@ -120,4 +121,4 @@ def _backward_bytes(share: Share, stack: StackCost) -> int:
     scratch = max((cost.scratch_bytes for cost in sublayers), default=0)
     stream = stack.length * share.config.d_model * (4 + itemsize)
     passing = share.for_rows(stream + (gradients + scratch) // choice.tensor)
-    return matrices + made_again + passing + loop_bytes(share, stack) + bias_bytes(share, stack)
+    return matrices + made_again + passing + loop_bytes(share, stack) + working_bias_bytes(share, stack)
