@@ -143,7 +143,7 @@ def _write(folder: AnyPath, files: AdapterFiles, base: str, tokenizer: Tokenizer
     try:
         with storage.new_folder(folder, CONFIG) as draft:
             (draft.local / CONFIG).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
-            tokenizer.save(draft.local)
+            tokenizer.for_export().save(draft.local)
             safetensors.numpy.save_file(files.arrays, draft.local / WEIGHTS, {"format": "pt"})
     except (OSError, safetensors.SafetensorError) as error:
         raise RunError(f"{folder} could not be written ({error}). Make room, or name another folder.") from None
