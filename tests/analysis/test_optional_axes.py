@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import llm_jax
-from llm_jax.analysis.plan.collectives import sent_bytes
+from llm_jax.analysis.plan.collectives import read_collectives, sent_bytes
 from llm_jax.sharding.mesh import make_mesh
 from llm_jax.training.state import abstract_state
 
@@ -91,6 +91,12 @@ def test_the_all_to_alls_are_those_worked_out_by_hand():
 def test_an_all_to_all_along_two_axes_sends_all_of_its_array_along_each():
     hlo = "ENTRY %main (x: f32[64]) -> f32[64] {\n  %y = f32[64]{0} all-to-all(%x), replica_groups={{0,1,2,3}}\n}"
     assert sent_bytes(hlo, {"expert": 2, "sequence": 2}) == {"expert": 128, "sequence": 128}
+
+
+@pytest.mark.parametrize("pairs", ["{0,0},{1,1}", ""])
+def test_a_permutation_that_moves_nothing_is_no_collective(pairs):
+    hlo = f"  %y = f32[64]{{0}} collective-permute(%x), source_target_pairs={{{pairs}}}"
+    assert read_collectives(hlo, {"expert": 2}) == []
 
 
 @pytest.mark.parametrize(

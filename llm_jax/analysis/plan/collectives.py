@@ -97,6 +97,8 @@ def _by_computation(hlo: str, mesh: Mapping[str, int]) -> Iterator[tuple[str, Co
         group = _first_group(line, devices=math.prod(mesh.values()))
         coordinates = np.unravel_index(group, tuple(mesh.values()))
         axes = tuple(name for name, along in zip(mesh, coordinates, strict=True) if len(set(along)) > 1)
+        if not axes:  # It is a copy within each device.
+            continue
         for dtype, bits, dimensions in arrays:
             shape = tuple(size for size in _numbers(dimensions) if size != 1)
             element_bits = int(bits) if bits else 8  # `pred` names none.
@@ -133,7 +135,7 @@ def _iota(dimensions: str, order: str | None) -> np.ndarray:
 def _first_cycle(pairs: list[int]) -> list[int]:
     """From source, target, source, target, ...: the devices that the first one to send passes its array along."""
     target_of = dict(zip(pairs[::2], pairs[1::2], strict=True))
-    device = next(source for source, target in target_of.items() if source != target)
+    device = next((source for source, target in target_of.items() if source != target), 0)  # All may keep their own.
     cycle = []
     while device not in cycle:
         cycle.append(device)

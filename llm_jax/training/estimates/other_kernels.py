@@ -81,7 +81,9 @@ def _for_weights(share: Share) -> float:
     if choice.microbatches > 1:
         moved += with_gradients * (2 * 4 + itemsize) + 3 * 4 * share.trained.stored(REST)
     if share.scanned:  # Each pass copies a layer's matrices out of their stacks, and the gradients go into theirs.
-        moved += (4 * share.state.stored(*share.stack_names) + 2 * with_gradients) * itemsize
+        # cuBLAS reads frozen ones in place, unless they are gathered.
+        copied_out = share.state.stored(*share.stack_names) if share.weight_shards > 1 else with_gradients
+        moved += (4 * copied_out + 2 * with_gradients) * itemsize
         if choice.remat == "none" and share.weight_shards > 1:  # It keeps the gathered matrices too.
             moved += 5 * share.gathered_matrices * itemsize
     return moved
