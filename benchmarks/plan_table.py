@@ -37,7 +37,7 @@ class Work(NamedTuple):
     gpus: int
 
 
-# The estimates' constants were chosen on these, in several layouts.
+# What the estimates count, and their constants, were chosen on these, in several layouts.
 FITTED = {
     "t5-glu": Work("t5/glu", 1),
     "t5-11b": Work("t5/11b scan_layers=true", 32),
@@ -55,7 +55,7 @@ FITTED = {
         "t5/1.1-large batch_size=2 length=16384 scan_layers=true remat=none mesh.fsdp=2 mesh.sequence=4", 8
     ),
 }
-# No constant was chosen on these.
+# Nothing was chosen on these.
 HELD_OUT = {
     "t5-small": Work("t5/1.1-small", 2),
     "t5-xxl": Work("t5/1.1-xxl scan_layers=true", 64),
