@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llm_jax.data.readers import text_files
+from llm_jax.data.readers.formats import json_rows
 from llm_jax.data.readers.tables import is_table, read_rows, read_texts
 from llm_jax.errors import UserError
 
@@ -160,6 +161,7 @@ def test_nested_cells(read, name):
         ("a.jsonl", JSONL + '{"text": "cut\n' + JSONL, "line 4: this row is not valid JSON"),
         ("a.jsonl", JSONL + '{"text": "cut', "line 4: this row is not valid JSON"),
         ("a.json", json.dumps(OBJECTS)[:-1], "never closed"),
+        ("a.json", json.dumps([*OBJECTS, {"text": None}]), "line 1, row 4: 'text' has no value"),
         ("a.json", '[\n"only text"]', "line 2: a row should be like"),
         ("a.jsonl", '{"text": null, "label": 1}', "line 1: 'text' has no value"),
         ("a.jsonl", '{"text": {"a": 1}, "label": 1}', "line 1: 'text' should be text"),
@@ -182,7 +184,25 @@ def test_json_rows_may_straddle_what_is_read_at_once(tmp_path, indent):
     path = tmp_path / "a.json"
     path.write_text(json.dumps([{"text": text, "n": -1.5e3, "ok": True} for text in texts], indent=indent))
     assert list(read_texts(path)) == texts
-    assert [row.number for row in read_rows(path, ["text"])] == [2 + 5 * n if indent else 1 for n in range(102)]
+    assert [row.number for row in read_rows(path, ["text"])] == [2 + 5 * n if indent else 1 + n for n in range(102)]
+
+
+def test_json_may_be_read_up_to_any_character(tmp_path, monkeypatch):
+    path = tmp_path / "a.json"
+    path.write_text(
+        r'[{"a": -Infinity, "b": [false, -1.5e+30], "c": "\ud83d\ude00 \" is a rather long text"},  {"d": 1}]'
+    )
+    cells = [{"a": None, "b": [False, "-1.5e+30"], "c": '😀 " is a rather long text'}, {"d": "1"}]
+    for size in range(1, path.stat().st_size):
+        monkeypatch.setattr(json_rows, "_CHUNK", size)
+        assert [row.cells for row in read_rows(path, [])] == cells
+
+
+def test_a_fault_in_an_array_of_one_long_line_is_not_taken_for_a_long_row(read, monkeypatch):
+    monkeypatch.setattr(json_rows, "_CHUNK", 100)
+    monkeypatch.setattr(text_files, "MAX_ROW_CHARACTERS", 1000)
+    with pytest.raises(UserError, match=r"line 1, row 2: this row is not valid JSON. Expecting ':'"):
+        read("a.json", json.dumps(OBJECTS * 100).replace('"text": "NA"', '"text" "NA"'))
 
 
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)

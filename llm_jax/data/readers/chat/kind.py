@@ -35,11 +35,7 @@ class Chat(TaskKind):
 
     def read_rows(self, paths: Sequence[AnyPath]) -> Iterator[Row]:
         for path in paths:
-            line = None
-            for count, row in enumerate(read_rows(path, self.task.columns), 1):
-                shares_its_line = row.number == line  # A JSON array may be one line.
-                line = row.number
-                yield row._replace(unit=f"line {line}, row", number=count) if shares_its_line else row
+            yield from read_rows(path, self.task.columns)
 
     def texts(self, row: Row) -> list[str]:
         """With the roles, which a template spells."""
