@@ -13,6 +13,9 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 import pytest
+from tokenizers import AddedToken
+from tokenizers import Tokenizer as Backend
+from tokenizers.models import BPE
 
 from llm_jax.data.batches import row_index
 from llm_jax.data.config import DataConfig
@@ -25,6 +28,7 @@ from llm_jax.errors import UserError
 from llm_jax.objectives.base import Objective
 from llm_jax.objectives.batches import open_batches
 from llm_jax.tokenizers.chat import templates
+from llm_jax.tokenizers.tokenizer import Tokenizer
 from llm_jax.tokenizers.vocabulary import train_tokenizer
 
 TEMPLATE = "{% for m in messages %}{{ m.role[0] + ':' + m.content + eos_token }}{% endfor %}"
@@ -116,6 +120,25 @@ def test_a_second_start_reads_no_row_and_still_warns(tmp_path, monkeypatch, caps
         assert not np.array_equal(batch["tokens"], first[1]["tokens"])
 
 
+@pytest.mark.parametrize("worth_storing", [0, 10**9])
+def test_every_start_says_once_how_the_files_were_understood(tmp_path, monkeypatch, capsys, worth_storing):
+    monkeypatch.setattr(task_cache, "WORTH_STORING", worth_storing)
+    (tmp_path / "a.csv").write_text("input,target\na,x\ntarget,input\ny,b\n")
+    (tmp_path / "b.de").write_text("x\ny\n")
+    (tmp_path / "b.en").write_text("a\nb\n")
+    for _ in range(2):
+        opened(train=[{"path": "a.csv"}, {"path": "b.*"}], tokenizer="chars")
+        said = capsys.readouterr().err
+        assert (said.count("a.csv, line 3: a second header"), said.count("Took b.de as the inputs")) == (1, 1)
+
+
+def test_a_warning_that_explains_a_refusal_is_not_lost(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("input,target\na,x\ntarget,input\ny\n")
+    with pytest.raises(UserError, match="line 4"):
+        opened(train="a.csv")
+    assert "line 3: a second header" in capsys.readouterr().err
+
+
 def test_a_small_table_leaves_nothing_in_the_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(task_cache, "WORTH_STORING", 10_000)
     monkeypatch.setattr(task_examples, "Workers", fail)
@@ -144,6 +167,18 @@ def test_a_changed_file_task_tokenizer_or_model_is_noticed(tmp_path, monkeypatch
     check()
     check(tokenizer="chars")
     check("encoder-decoder")
+
+
+def test_a_special_token_that_now_takes_its_spaces_is_noticed(tmp_path):
+    table = write(tmp_path / "a.jsonl", [{"input": "a", "target": "b"}] * 2)
+    (tmp_path / "task.yaml").write_text('input: "{input} <mask>"')
+    texts = []
+    for lstrip in (False, True):
+        backend = Backend(BPE({"</s>": 0, "a": 1, "b": 2, " ": 3}, []))
+        backend.add_special_tokens([AddedToken("<mask>", lstrip=lstrip, special=True)])
+        data = opened(train=table, task="task.yaml", given=Tokenizer(backend, {"eos_token": "</s>"}))
+        texts.append(data.batch(0)["tokens"][0, :3].tolist())
+    assert texts == [[1, 3, 4], [1, 4, 3]]
 
 
 def test_a_changed_template_is_noticed(tmp_path):
@@ -296,6 +331,15 @@ def test_prepared_conversations_keep_their_template_and_its_date(tmp_path, comma
     assert data.tokenizer.decode(data.batch(0)["tokens"][0, :4]) == "2001"
     with pytest.raises(UserError, match="another tokenizer or chat template"):
         opened(train="out", task="chat", given=weights_own)
+
+
+def test_prepared_conversations_serve_a_model_with_further_stop_ids(tmp_path, command):
+    """Llama 3 and Qwen list such ids in generation_config.json, which is no part of the tokenizer."""
+    table = write(tmp_path / "a.jsonl", [conversation(name) for name in "abc"])
+    assert command("prepare", table, "--task=chat", "--tokenizer=bytes", "--out=out")[0] == 0
+    weights_own = train_tokenizer("bytes", []).with_stop_ids([1, 0])
+    prepared = seen(opened(train="out", task="chat", given=weights_own))
+    np.testing.assert_equal(prepared, seen(opened(train=table, task="chat", given=weights_own)))
 
 
 @pytest.mark.slow

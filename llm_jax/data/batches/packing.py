@@ -78,9 +78,10 @@ def arrange(examples: Examples, packing: Packing, bounds: np.ndarray, members: A
         raise UserError(
             f"No example of {examples.name} has anything left to learn once it is cut. Set a greater length."
         )
-    split = {"none": len(kept), "all": 0}.get(packing.held_out)
-    if split is None:
+    if packing.held_out == "tail":
         split = _start_of_tail(examples, bounds, kept, packing.holdout)
+    else:
+        split = len(kept) if packing.held_out == "none" else 0
     counts: Counts = {"cut": cut, "left_out": len(sizes) - len(kept)}
     for part, numbers, key in (("train", kept[:split], packing.key), ("held_out", kept[split:], _HELD_OUT_KEY)):
         first_row = ends.size

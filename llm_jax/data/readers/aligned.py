@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from llm_jax import terminal
-from llm_jax.data.readers import compression, text_files
+from llm_jax.data.readers import compression, layout_warnings, text_files
 from llm_jax.data.readers.corpus import FoundFiles
 from llm_jax.data.readers.row import Row
 from llm_jax.errors import UserError
@@ -41,7 +40,7 @@ def _inputs_first(paths: Sequence[AnyPath], columns: Sequence[str], version: int
         return paths
     if _are_named_after(paths[::-1], fields) and version > 1:
         return paths[::-1]
-    terminal.warn(
+    layout_warnings.warn(
         f"Took {paths[0]} as the inputs and {paths[1]} as the targets, by the order of their names. "
         "To choose, name both files, the inputs first."
     )

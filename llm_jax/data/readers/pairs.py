@@ -29,7 +29,12 @@ class Pairs(TaskKind):
         return self.task.model_dump(mode="json", exclude=_ONLY_FOR_SCORING, exclude_defaults=True)
 
     def template(self, tokenizer: "Tokenizer") -> object:
-        return SpelledTokens(self.task, tokenizer).ids or None
+        spelled = SpelledTokens(self.task, tokenizer).ids
+        if not spelled:
+            return None
+        # These decide what becomes of the spaces beside a special token.
+        strips = [(tokenizer.specials[number].lstrip, tokenizer.specials[number].rstrip) for number in spelled.values()]
+        return [spelled, strips, tokenizer.usage.prepend_scheme]
 
     def read_rows(self, paths: Sequence[AnyPath]) -> Iterator[Row]:
         return read_task_files(self.task, paths, self._version)

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from llm_jax.data.readers.task_kind import EncodedExample
 from llm_jax.data.store.cache import remembered
 from llm_jax.data.store.example_format import PARTS, digested_form, read_notes
 from llm_jax.data.store.pages import Damaged, read_record
-from llm_jax.data.store.task_examples import TaskExamples
+from llm_jax.data.store.task_examples import Remarks, TaskExamples, add_remark
 from llm_jax.data.store.token_store import TokenStore
 from llm_jax.storage import AnyPath, Fetcher
 from llm_jax.tokenizers.tokenizer import Tokenizer
@@ -76,12 +75,14 @@ class ExampleStore:
         return cls(TokenStore(folders, of_examples=True), folders)
 
     def warnings(self) -> list[str]:
-        """One for each kind of remark that was made of the rows."""
-        remarks: dict[str, list[Any]] = {}
+        """Those about the files' layout, and one for each kind of remark that was made of the rows."""
+        of_layout: list[str] = []
+        remarks: Remarks = {}
         for record in self._parts.records:
+            of_layout += record.get("warnings", ())
             for text, (place, count) in record["remarks"].items():
-                remarks.setdefault(text, [place, 0])[1] += count
-        return [f"{place}: {text}, and there are {count:,}." for text, (place, count) in remarks.items()]
+                add_remark(remarks, text, place, count)
+        return of_layout + [f"{place}: {text}, and there are {count:,}." for text, (place, count) in remarks.items()]
 
     def all_bounds(self) -> np.ndarray:
         """[examples, PARTS + 1]: where each starts, and where each of its parts ends. The rows share their memory."""

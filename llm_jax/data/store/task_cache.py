@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from llm_jax.data.config import stored_reader_version
+from llm_jax.data.readers import layout_warnings
 from llm_jax.data.readers.corpus import PLAN, digest
 from llm_jax.data.readers.kinds import load_kind
 from llm_jax.data.store.cache import cached_tokens, entry, remembered, require_unchanged, run_apart
 from llm_jax.data.store.example_store import ExamplesInMemory, ExampleStore
 from llm_jax.data.store.ownership import locked, writing_to
 from llm_jax.data.store.pages import Damaged, write_record
-from llm_jax.data.store.task_examples import TaskExamples, Texts, depends_on_order_of_names
+from llm_jax.data.store.task_examples import TaskExamples, Texts, depends_on_order_of_names, train_on_texts
 from llm_jax.data.store.token_store import read_plan, settings_for_task, stored_tokenizer, tokenizer_checksum
 from llm_jax.errors import UserError
 from llm_jax.storage import AnyPath
 from llm_jax.tokenizers.tokenizer import Tokenizer, load_tokenizer
-from llm_jax.tokenizers.vocabulary import train_tokenizer
 
 WORTH_STORING = 1 << 18  # bytes of input. Less is read again sooner than its tokenizer is saved.
 
@@ -63,7 +63,9 @@ def _require_prepared_as(folder: AnyPath, tokenizer: Tokenizer, wanted: TaskExam
             f"{folder} was prepared for another kind of model: {plan['model']}. "
             f"Prepare the files again with --model-kind {content.model}."
         )
-    if content.tokenizer_key(stored_tokenizer(folder)) != content.tokenizer_key(tokenizer):
+    # A run's tokenizer also has the stop ids of its model's generation settings, which `prepare` does not read.
+    stored = stored_tokenizer(folder).with_usage(stop_ids=tokenizer.usage.stop_ids)
+    if content.tokenizer_key(stored) != content.tokenizer_key(tokenizer):
         raise other_tokenizer(folder)
 
 
@@ -78,7 +80,8 @@ def count_examples(texts: Texts, version: int) -> int:
     """Without a tokenizer."""
 
     def count() -> int:
-        return sum(1 for _ in texts)
+        with layout_warnings.kept():  # They come with the examples.
+            return sum(1 for _ in texts)
 
     if _is_small(texts.files):
         return count()
@@ -115,7 +118,7 @@ def _key(tasks: Sequence[Texts], version: int) -> str:
 def _train(name: str, tasks: Sequence[Texts], version: int) -> Tokenizer:
     if len(tasks) > 1 and name != "bytes":
         tasks = sorted(tasks, key=lambda texts: count_examples(texts, version))
-    return train_tokenizer(name, tasks)
+    return train_on_texts(name, tasks)
 
 
 def _has_tokenizer(folder: Path) -> bool:

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from llm_jax.data.readers import layout_warnings
 from llm_jax.data.readers.corpus import FoundFiles, digest
 from llm_jax.data.readers.row import Row
 from llm_jax.data.readers.tables import is_table
@@ -28,6 +29,7 @@ from llm_jax.tokenizers.tokenizer import Tokenizer
 from llm_jax.tokenizers.vocabulary import train_tokenizer
 
 ModelKind = Literal["decoder", "encoder-decoder", "prefix-lm"]
+Remarks = dict[str, tuple[str, int]]  # For each text, its first place and its count.
 
 CHUNK = 1 << 17  # characters of rows that are encoded at once
 CHUNKS_WITHOUT_WORKERS = 16  # So much takes about as long as starting them.
@@ -77,7 +79,7 @@ class TaskExamples(Content):
         return _are_aligned(files, self.version)
 
     def train_tokenizer(self, name: str, files: Sequence[AnyPath]) -> Tokenizer:
-        return train_tokenizer(name, [Texts(self.kind, files)])
+        return train_on_texts(name, [Texts(self.kind, files)])
 
     def write(self, shard: OpenShard, tokenizer: Tokenizer) -> tuple[dict[str, Any], int]:
         return self.encode(shard.files, tokenizer, shard.tokens, shard.ends, shard.on_read), len(shard.files)
@@ -93,9 +95,9 @@ class TaskExamples(Content):
         """Returns the counts and the digest for a shard's record."""
         content = hashlib.sha256()
         counts = {"rows": 0, "ids": 0, "unknown": 0}
-        remarks: dict[str, list[Any]] = {}
+        remarks: Remarks = {}
         encode = functools.partial(_encode_chunk, self.kind, self.model, tokenizer)
-        with closing(_map_in_order(encode, self._chunks(files, on_read))) as chunks:
+        with layout_warnings.kept() as warnings, closing(_map_in_order(encode, self._chunks(files, on_read))) as chunks:
             for chunk in chunks:
                 ends.append(tokens.size + np.cumsum(chunk.sizes))
                 tokens.append(chunk.values)
@@ -104,9 +106,9 @@ class TaskExamples(Content):
                 counts["ids"] += int(chunk.sizes[:, :2].sum())
                 counts["unknown"] += chunk.unknown
                 for place, text in chunk.remarks:
-                    remarks.setdefault(text, [place, 0])[1] += 1
+                    add_remark(remarks, text, place, 1)
         sizes = {"tokens": tokens.size, "documents": ends.size}
-        return sizes | counts | {"remarks": remarks, "digest": content.hexdigest()}
+        return sizes | counts | {"remarks": remarks, "warnings": warnings, "digest": content.hexdigest()}
 
     def _chunks(self, files: Sequence[AnyPath], on_read: Callable[[int, int], None]) -> Iterator[list[Row]]:
         groups = [files] if self.reads_together(files) else [[file] for file in files]
@@ -125,6 +127,11 @@ class TaskExamples(Content):
             yield chunk  # An earlier row's fault is reported first.
             raise
         yield chunk
+
+
+def add_remark(remarks: Remarks, text: str, place: str, count: int) -> None:
+    first_place, earlier = remarks.get(text, (place, 0))
+    remarks[text] = first_place, earlier + count
 
 
 def depends_on_order_of_names(files: Sequence[AnyPath], version: int) -> bool:
@@ -155,6 +162,11 @@ class Texts:
             yield from self.kind.texts(row)
         if is_empty:
             raise no_rows(self.files)
+
+
+def train_on_texts(name: str, tasks: Sequence[Texts]) -> Tokenizer:
+    with layout_warnings.kept():  # They come with the examples.
+        return train_tokenizer(name, tasks)
 
 
 def no_rows(files: Sequence[AnyPath]) -> UserError:

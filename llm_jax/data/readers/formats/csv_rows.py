@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from llm_jax import terminal
-from llm_jax.data.readers import text_files
+from llm_jax.data.readers import layout_warnings, text_files
 from llm_jax.data.readers.row import Row, cells_by_name, fold
 from llm_jax.data.readers.text_files import error_at, format_suffix, read_lines
 from llm_jax.errors import UserError
@@ -102,9 +102,10 @@ def _follow_header(path: AnyPath, record: _Record, names: list[str]) -> list[str
     """The columns' names below a later header."""
     new_names = _as_names(record.cells)
     if list(map(fold, new_names)) == list(map(fold, names)):
-        terminal.warn(f"{path}, line {record.line}: passed over a repeat of the header.")
+        layout_warnings.warn(f"{path}, line {record.line}: passed over a repeat of the header.")
         return names
-    terminal.warn(f"{path}, line {record.line}: a second header. The columns below it are {', '.join(new_names):.200}.")
+    listed = ", ".join(new_names)
+    layout_warnings.warn(f"{path}, line {record.line}: a second header. The columns below it are {listed:.200}.")
     return new_names
 
 
@@ -260,7 +261,7 @@ def _error_as_quoted(path: AnyPath, header: _Header) -> _MalformedRow | None:
 
 
 def _warn_of_removed_marks(path: AnyPath, line: int) -> None:
-    terminal.warn(
+    layout_warnings.warn(
         f"{path}, line {line}: quotation marks around a cell were taken as a spreadsheet's, and removed. "
         "If they are part of the text, save the file as CSV or JSON Lines."
     )
