@@ -49,7 +49,9 @@ FITTED = {
     "lora-8b": Work("llama3/8b lora.rank=8 batch_size=4 length=4096 remat=full", 1),
     "lora-70b": Work("llama3/70b lora.rank=16 batch_size=32 length=4096 remat=full microbatches=2 mesh.fsdp=8", 8),
     "frozen-layers": Work("llama3.2/1b model.num_layers=6 freeze=embedding,layers/0-3 batch_size=8 length=2048", 1),
-    "lora-13b": Work("llama2/13b lora.rank=64 lora.targets=query,value batch_size=16 scan_layers=true", 4),
+    "lora-13b": Work(
+        "llama2/13b lora.rank=64 lora.targets=query,value batch_size=16 scan_layers=true remat=projections", 4
+    ),
     "mixtral": Work("mixtral/8x7b batch_size=64 length=4096", 32),
     "long-t5": Work(
         "t5/1.1-large batch_size=2 length=16384 scan_layers=true remat=none mesh.fsdp=2 mesh.sequence=4", 8
@@ -71,6 +73,7 @@ HELD_OUT = {
     "long-8b-full": Work("llama3.1/8b batch_size=2 length=131072 remat=full", 16),
     "long-qwen": Work("qwen2-7b batch_size=1 length=65536 scan_layers=true mesh.sequence=8", 8),
     "mixtral-8-layers": Work("mixtral/8x7b model.num_layers=8 batch_size=24 length=4096 mesh.expert=4", 8),
+    "mixtral-22b": Work("mixtral/8x22b batch_size=128 length=4096", 128),
 }
 WORKS = FITTED | HELD_OUT
 
