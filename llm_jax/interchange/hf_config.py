@@ -21,7 +21,6 @@ LIMITS = {
     "num_heads": 2**12,
     "head_dim": 2**12,
     "relative_buckets": 2**12,
-    "num_experts": 2**12,
     "d_model": 2**17,
     "d_ff": 2**21,
     "vocab_size": 2**22,

@@ -41,9 +41,8 @@ def behind_barriers(function: Function) -> Function:
     def backward(inputs: tuple[jax.Array, ...], gradient: jax.Array) -> Any:
         inputs = jax.lax.optimization_barrier(inputs)  # Not the gradient, so that dropout's own fuses with this.
         gradients = jax.vjp(function, *inputs)[1](gradient)
-        of_floats = jax.tree.map(
-            lambda each: None if each.dtype == jax.dtypes.float0 else each, gradients
-        )  # not of seeds
+        # A barrier cannot take the gradient of integers, such as seeds.
+        of_floats = jax.tree.map(lambda each: None if each.dtype == jax.dtypes.float0 else each, gradients)
         return jax.lax.optimization_barrier(of_floats)
 
     wrapped = jax.custom_vjp(function)

@@ -13,6 +13,7 @@ from jax.nn.initializers import normal
 from llm_jax import Execution, FeedForward, UserError, preset
 from llm_jax.layers.config import Initializers, LayerConfig
 from llm_jax.layers.context import Context
+from llm_jax.layers.experts.router import Router
 from llm_jax.ops.attention.mask import Mask
 from llm_jax.ops.tuning import tuning
 from tests.experts.meshes import mesh_with
@@ -98,6 +99,28 @@ def test_the_layer_and_its_losses_equal_their_definitions(fields):
     assert bool(dropped) == bool(config.capacity_factor)
 
 
+@pytest.mark.parametrize(
+    ("fields", "train", "taken"),
+    [
+        ({"expert_capacity": 2}, True, [1, 1, 0, 1, 1, 0, 1, 0]),
+        ({"capacity_factor": 2, "eval_capacity_factor": 0.5}, False, [1, 1, 0, 1, 1, 0, 1, 0]),
+        ({"capacity_factor": 2, "eval_capacity_factor": 0.5}, True, [1, 1, 1, 1, 0, 0, 0, 0]),
+    ],
+)
+def test_packed_examples_share_only_a_capacity_that_follows_the_rows_length(fields, train, taken):
+    config, segments = config_of(experts_per_token=1, **fields), np.array([[1, 1, 1, 2, 2, 2, 3, 0]])
+    context = context_of().replace(mask=Mask(True, None, segments, segments), train=train, max_length=16)
+    route = jax.jit(lambda x: Router(config).apply({"params": {"table": np.eye(EXPERTS, WIDTH)}}, x, context))
+    choices = route(np.ones((1, 8, WIDTH), np.float32)).choices  # All choose the first expert.
+    assert (choices[0, :, 0] == 0).tolist() == taken
+
+
+def test_a_capacity_too_small_for_the_row_is_reported():
+    imported = config_of(num_experts=8, experts_per_token=1, expert_capacity=64)
+    assert "room for 512 tokens of a text, and a row has 2,048" in imported.forced_drops(2048)
+    assert imported.forced_drops(512) == imported.replace(capacity_factor=1.25).forced_drops(2048) == ""
+
+
 @pytest.mark.parametrize("tuned", [False, True])
 def test_nothing_is_dropped_when_all_tokens_choose_the_experts_of_one_device(tuned):
     config = config_of(ffn="relu")
@@ -172,6 +195,7 @@ def test_a_dense_model_stores_no_key_of_experts():
         ({"num_experts": 2, "experts_per_token": 3}, "at most num_experts = 2"),
         ({"experts_per_token": 2}, "no effect without num_experts"),
         ({"num_experts": 0}, "num_experts: should be greater than 0"),
+        ({"num_experts": 10**9}, "num_experts: should be less than or equal to 4096"),
         ({"num_experts": 2, "experts_every": 2, "num_layers": 1}, "there is only one"),
     ],
 )

@@ -69,16 +69,19 @@ class Router(nn.Module):
 
     @nn.nowrap
     def _within_capacity(self, choices: jax.Array, context: Context) -> jax.Array:
-        """An expert takes a row's tokens from its start until it is full, so no token depends on a later one."""
+        """An expert takes a text's tokens from its start until it is full, so no token depends on a later one."""
         config, num_experts = self.config, self.config.num_experts
         assert num_experts
         capacity = config.capacity(context.train, choices.shape[1], context.max_length)
         if capacity is None:
             return choices
         chosen = jax.nn.one_hot(choices, num_experts, dtype=jnp.int32)
-        arrived = chosen.sum(2).cumsum(1)  # [B, T, X]
+        arriving, segments = chosen.sum(2), context.mask.query_segments
+        arrived = arriving.cumsum(1)  # [B, T, X]
         if context.mask.offset is not None:
             arrived += self._loads_in_cache(choices, context)[:, None]
+        elif segments is not None and not config.examples_share_capacity(context.train):
+            arrived -= _at_segment_start(arrived - arriving, segments)
         places = (chosen * arrived[:, :, None]).sum(-1)
         return jnp.where(places <= capacity, choices, num_experts)
 
@@ -113,6 +116,12 @@ class Router(nn.Module):
         self.sow("metrics", "dropped_tokens", Ratio(dropped, loads.sum()))
         self.sow("intermediates", "logits", logits)
         self.sow("intermediates", "choices", routing.choices)
+
+
+def _at_segment_start(counts: jax.Array, segments: jax.Array) -> jax.Array:
+    """For each token, the `counts` [B, T, X] at its segment's first token. They never fall along a row."""
+    starts_segment = segments != jnp.roll(segments, 1, axis=1)
+    return jax.lax.cummax(jnp.where(starts_segment[..., None], counts, 0), axis=1)
 
 
 def _top_k(logits: jax.Array, count: int) -> jax.Array:
