@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from flax import traverse_util
 
-from llm_jax import storage
+from llm_jax import storage, terminal
 from llm_jax.data.readers.corpus import digest
 from llm_jax.errors import UserError
 from llm_jax.models.build import annotated_params
@@ -16,7 +16,7 @@ from llm_jax.models.config import ModelConfig
 from llm_jax.models.freezing.config import LoraConfig
 from llm_jax.models.freezing.partition import Partition, is_matrix, partition_of
 from llm_jax.models.transformer import Params
-from llm_jax.runs.address import find_address
+from llm_jax.runs.address import BEST, Address, find_address
 from llm_jax.runs.checksums import checksums_and_finite, rounded_checksums
 from llm_jax.runs.model_handle import Opener, StoredModel
 from llm_jax.runs.run import Run
@@ -34,15 +34,15 @@ class Base(Settings):
 
     @classmethod
     def of(cls, run: Run, name: str, step: int | None, content: str) -> "Base":
-        model = absolute_name(name)
+        model = absolute_name(at_step(name, step))
         return cls(model=model, from_run=_from_run(run, model), step=step, content=content)
 
     def places(self, run: Run) -> list[str]:
         """Where it may lie now."""
-        if self.from_run is None:
+        is_inside = self.from_run == run.base_folder.name
+        if self.from_run is None or not (is_inside or isinstance(run.path, Path)):  # A bucket has no "..".
             return [self.model]
         beside = str((run.path.resolve() / self.from_run).resolve())
-        is_inside = self.from_run == run.base_folder.name
         return list(dict.fromkeys([beside, self.model] if is_inside else [self.model, beside]))
 
 
@@ -80,6 +80,34 @@ def absolute_name(name: str) -> str:
         return str(address._replace(run=Run(address.run.path.resolve())))
     path = storage.path(name)
     return str(path.resolve()) if path.exists() else name
+
+
+def run_address(name: str) -> Address | None:
+    """That of RUN, also in BASE+RUN. None for any other MODEL."""
+    pair = split_pair(name)
+    return find_address(pair.tuned if pair else name)
+
+
+def at_step(name: str, step: int | None) -> str:
+    """RUN and RUN@best become RUN@STEP if that is there, since they change as the run trains on. Other names stay."""
+    address = run_address(name)
+    if not address or address.which not in (None, BEST) or step not in address.run.saved_steps():
+        return name
+    pair, checkpoint = split_pair(name), str(Address(address.run, str(step)))
+    return f"{pair.base}+{checkpoint}" if pair else checkpoint
+
+
+def spare_from_pruning(base: Base, run: Run) -> None:
+    """A base that is another run's checkpoint has to outlive that run's `checkpoint.keep`."""
+    address = run_address(base.model)
+    if address is None or base.step is None:
+        return
+    if base.step not in address.run.saved_steps():
+        raise UserError(f"{address.run} has just deleted step {base.step:,}, which {run} needs. Start again.")
+    try:
+        address.run.keep_as_base(base.step, Run(run.path.resolve()))
+    except (OSError, storage.StorageError) as error:
+        terminal.warn(f"{run} needs {address}, which could not be marked to be kept ({error}). See that it stays.")
 
 
 def _from_run(run: Run, model: str) -> str | None:
@@ -127,7 +155,7 @@ def read_base(run: Run, abstract: Params, open_model: Opener, moved_to: str | No
     faults: list[str] = []  # A base that has changed comes first: it says more than a place that is empty.
     for name in [moved_to] if moved_to else base.places(run):
         try:
-            model = open_model(name)
+            model = open_model(at_step(name, base.step))
             params = _read_if_the_same(model, base, abstract)
         except storage.StorageError:
             raise
@@ -154,12 +182,8 @@ def _read_if_the_same(model: StoredModel, base: Base, abstract: Params) -> Param
     params = model.read(abstract)
     if content_of(params, model) == base.content:
         return params
-    address = find_address(model.name)
-    if address and base.step and model.step != base.step:
-        raise _Changed(
-            f"That was step {base.step:,} then, and {model.name} is step {model.step:,} now. "
-            f"If it has kept that checkpoint, the base is {address.run}@{base.step}."
-        )
+    if base.step and model.step and model.step != base.step:
+        raise _Changed(f"It was trained on step {base.step:,}, but {model.name} is step {model.step:,}.")
     raise _Changed(f"The weights of {model.name} are not the ones that it was trained on.")
 
 

@@ -21,8 +21,7 @@ from llm_jax.interchange.peft.writing import AdapterFiles
 from llm_jax.models.config import ModelConfig
 from llm_jax.models.freezing.config import LoraConfig
 from llm_jax.models.transformer import Params
-from llm_jax.runs.address import find_address
-from llm_jax.runs.base import absolute_name, content_of, read_base, split_pair, stored_partition
+from llm_jax.runs.base import absolute_name, content_of, read_base, run_address, split_pair, stored_partition
 from llm_jax.runs.model_handle import Opener, StoredModel
 from llm_jax.runs.restoring import restore, restore_step
 from llm_jax.sharding import hosts
@@ -49,8 +48,7 @@ def open_adapter(name: str, open_model: Opener, base: StoredModel | None = None)
     def read_params(abstract: Params) -> Params:
         adapter = Adapter(_weights_file(name), settings, base.config)
         params = base.read(abstract)
-        scales = settings.model_dump(exclude={"base_model_name_or_path", "revision"})
-        model.content = digest([content_of(params, base), adapter.digest, scales])
+        model.content = digest([content_of(params, base), adapter.digest, settings.scaling])
         return adapter.merge_into(params)
 
     def find_tuning() -> dict[str, Any]:
@@ -99,8 +97,7 @@ def _weights_file(name: str) -> AnyPath:
 
 def export_adapter(name: str, model: StoredModel, mesh: Mesh, folder: AnyPath, open_model: Opener) -> str:
     """Writes the LoRA run that `name` opened as `model`, and gives the name of its base. The first process writes."""
-    pair = split_pair(name)
-    address = find_address(pair.tuned if pair else name)
+    pair, address = split_pair(name), run_address(name)
     recipe = address.run.read_config() if address else {}
     if not address or not recipe.get("lora"):
         raise UserError(f"{name} is not a run that was trained with lora, so it has no adapter. Export it whole.")

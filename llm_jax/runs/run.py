@@ -33,6 +33,7 @@ OWN_KEYS = (
     "tracking_id",
 )
 SUMMARY_FILE = "summary/metadata"  # in a checkpoint
+_AS_A_BASE = b"It holds the frozen weights of"
 
 
 class Best(NamedTuple):
@@ -207,9 +208,22 @@ class Run:
         storage.write_whole(mark, f"{reason} Delete this file, and checkpoint.keep applies again.\n".encode())
         return True
 
+    def keep_as_base(self, step: int, tuned: "Run") -> None:
+        """Marks a checkpoint that `tuned` cannot do without. This run may be under way meanwhile."""
+        reasons = self._reasons_to_keep(step)
+        reason = _AS_A_BASE + f" {tuned}, which is lost without it.\n".encode()
+        if reason not in reasons:
+            storage.write_whole(self.keep_file(step), reasons + reason)
+
     def stop_keeping(self, step: int) -> None:
-        self.held_claim.confirm()
-        self.keep_file(step).unlink(missing_ok=True)
+        """Unless it has become another run's base."""
+        if _AS_A_BASE not in self._reasons_to_keep(step):
+            self.held_claim.confirm()
+            self.keep_file(step).unlink(missing_ok=True)
+
+    def _reasons_to_keep(self, step: int) -> bytes:
+        mark = self.keep_file(step)
+        return mark.read_bytes() if mark.exists() else b""
 
     def keep_file(self, step: int) -> AnyPath:
         return self.checkpoint_folder(step) / "KEEP"

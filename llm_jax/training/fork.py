@@ -6,6 +6,7 @@ from llm_jax import terminal
 from llm_jax.errors import UserError
 from llm_jax.runs.address import find_address
 from llm_jax.runs.run import Run
+from llm_jax.runs.stored_model import IN_MEMORY
 from llm_jax.sharding import hosts
 from llm_jax.training.recipes.recipe import Recipe
 from llm_jax.training.recipes.resume import differences, stored_recipe
@@ -56,6 +57,8 @@ def check_fork(parent: Parent, recipe: Recipe, fingerprints: dict[str, str]) -> 
             f"A fork trains the same weights as {parent}, but this changes {'; '.join(other_weights)}. "
             "Undo that, or take only its weights with init_from."
         )
+    if str(recipe.init_from).startswith(IN_MEMORY):
+        raise UserError(f"A fork has the base of {parent}. Remove init_from, or give the folder that it has moved to.")
     if "optimizer.name" in refused:
         stored_recipe(parent.config, str(parent)).optimizer.check_trainable()
     if refused:

@@ -5,12 +5,13 @@ from flax import traverse_util
 from jax.sharding import Mesh
 
 from llm_jax import storage, terminal
+from llm_jax.errors import UserError
 from llm_jax.models.build import annotated_params
 from llm_jax.models.freezing.adapters import KERNEL, linear_kernels
 from llm_jax.models.freezing.config import EVERY_MATRIX
 from llm_jax.models.transformer import Params
 from llm_jax.models.upcycling import source_config, upcycle
-from llm_jax.runs.base import Base, content_of, held_as, own_base, read_base, stored_base
+from llm_jax.runs.base import Base, at_step, content_of, held_as, own_base, read_base, stored_base
 from llm_jax.runs.model_handle import StoredModel
 from llm_jax.runs.run import Run
 from llm_jax.runs.saved_model import SavedModel
@@ -47,14 +48,18 @@ def _has_a_home(recipe: Recipe, model: StoredModel | None) -> bool:
 
 
 def new_base(recipe: Recipe, model: StoredModel | None, params: Params) -> Base:
-    if model and _has_a_home(recipe, model):
-        return Base.of(Run(recipe.run), model.name, model.step, content_of(params, model))
-    return own_base(Run(recipe.run), content_of(params))
+    run = Run(recipe.run)
+    if model is None or not _has_a_home(recipe, model):
+        return own_base(run, content_of(params))
+    base = Base.of(run, model.name, model.step, content_of(params, model))
+    if base.model == str(run.path.resolve()):
+        raise UserError(f"{run} is this run's base, which has to stay as it is. Choose another run_dir.")
+    return base
 
 
-def save_base_if_it_has_no_home(recipe: Recipe, run: Run, mesh: Mesh, tokenizer: Tokenizer) -> None:
-    """Once, at the first start of a run that freezes weights."""
-    model = open_model(recipe.init_from) if recipe.init_from else None
+def save_base_if_it_has_no_home(recipe: Recipe, run: Run, step: int | None, mesh: Mesh, tokenizer: Tokenizer) -> None:
+    """Once, at the first start. `step` is that at which `init_from` was read: it may be a run that is under way."""
+    model = open_model(at_step(recipe.init_from, step)) if recipe.init_from else None
     if _has_a_home(recipe, model):
         return
     if hosts.is_leader():

@@ -4,13 +4,15 @@ from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 
-from llm_jax.runs.base import Base, is_gone
+from llm_jax.runs.base import Base, is_gone, spare_from_pruning
 from llm_jax.runs.metrics import tokens_seen
 from llm_jax.runs.restoring import restore, restore_step
 from llm_jax.runs.run import Run
 from llm_jax.runs.stored_model import open_model
+from llm_jax.sharding import hosts
+from llm_jax.tokenizers.tokenizer import Tokenizer
 from llm_jax.training.fork import Parent
-from llm_jax.training.frozen_base import new_base, read_frozen, starting_params
+from llm_jax.training.frozen_base import new_base, read_frozen, save_base_if_it_has_no_home, starting_params
 from llm_jax.training.recipes.recipe import Recipe
 from llm_jax.training.state import FROZEN, State, abstract_state, changing_part, initial_state
 
@@ -49,3 +51,13 @@ def begin(recipe: Recipe, mesh: Mesh) -> Start:
     origin = {"model": model.name, "step": model.step} if model else {"model": None, "step": 0}
     base = new_base(recipe, model, params) if recipe.freezes else None
     return Start(0, initial_state(recipe, mesh, params), origin, base)
+
+
+def secure_base(recipe: Recipe, run: Run, start: Start, mesh: Mesh, tokenizer: Tokenizer) -> None:
+    """Before the first step, so that no checkpoint ever lacks the frozen weights that it leaves out."""
+    if start.base is None:
+        return
+    if hosts.is_leader():
+        spare_from_pruning(start.base, run)
+    if start.step == 0 and start.origin:
+        save_base_if_it_has_no_home(recipe, run, start.origin["step"], mesh, tokenizer)

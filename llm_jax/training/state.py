@@ -4,13 +4,18 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from flax import traverse_util
 from jax.sharding import AbstractMesh, Mesh
 
+from llm_jax import terminal
 from llm_jax.models.build import annotated_params, init_params
 from llm_jax.models.transformer import Params
 from llm_jax.runs.base import held_as
 from llm_jax.settings.overrides import merge
+from llm_jax.sharding import hosts
 from llm_jax.sharding.axes import place
+from llm_jax.sharding.memory import bytes_per_device, device_capacity
 from llm_jax.training.execution import frozen_type
 from llm_jax.training.recipes.recipe import Recipe
 
@@ -72,5 +77,24 @@ def _divided(recipe: Recipe, base: Params, abstract: State) -> State:
 
 def final_params(recipe: Recipe, state: State, mesh: Mesh) -> Params:
     """A plain model's, with any adapters merged. It uses up the state's frozen weights."""
-    merged = recipe.partition.merge(state["params"], state.get(FROZEN, {}))
-    return jax.device_put(merged, shardings_of(place(annotated_params(recipe.model), mesh)))
+    whole, frozen = place(annotated_params(recipe.model), mesh), state.get(FROZEN, {})
+    if recipe.lora and frozen_type(recipe) != jnp.float32:
+        has_room = 2 * bytes_per_device(whole) <= device_capacity(mesh)  # for a cache too
+        if hosts.all_agree(has_room):
+            frozen = _widened(frozen)
+        else:
+            terminal.warn(
+                "There is no room for this model in float32, so in memory its adapters are merged into bfloat16, "
+                f"which loses small changes. The checkpoints have them all: export {recipe.run}, not that model."
+            )
+    return jax.device_put(recipe.partition.merge(state["params"], frozen), shardings_of(whole))
+
+
+def _widened(frozen: Params) -> Params:
+    """In float32, which keeps a small update. It empties `frozen`, to free each array as it goes."""
+    leaves = traverse_util.flatten_dict(frozen)
+    frozen.clear()
+    for path in leaves:
+        if leaves[path].dtype == jnp.bfloat16:
+            leaves[path] = jax.block_until_ready(leaves[path].astype(jnp.float32))
+    return traverse_util.unflatten_dict(leaves)

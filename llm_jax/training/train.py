@@ -31,7 +31,7 @@ from llm_jax.training.auto.kernels import choose_kernels
 from llm_jax.training.compilation import compile_step
 from llm_jax.training.execution import compute_type
 from llm_jax.training.fork import Parent, check_fork, find_parent
-from llm_jax.training.frozen_base import describe_freezing, save_base_if_it_has_no_home
+from llm_jax.training.frozen_base import describe_freezing
 from llm_jax.training.hooks.callback import OnStep
 from llm_jax.training.hooks.clocks.deadline import Deadline
 from llm_jax.training.hooks.evaluating import Evaluating
@@ -46,7 +46,7 @@ from llm_jax.training.loop import run_steps
 from llm_jax.training.recipes.recipe import Recipe
 from llm_jax.training.recipes.recipe_data import fit_vocabulary, open_training_data
 from llm_jax.training.recipes.resume import check_resumable, stored_recipe, warn_of_a_rate_jump
-from llm_jax.training.start import Start, begin, fork, resume
+from llm_jax.training.start import Start, begin, fork, resume, secure_base
 from llm_jax.training.state import State, final_params
 
 if TYPE_CHECKING:
@@ -175,8 +175,7 @@ def _train(prepared: _Prepared, run: Run, mesh: Mesh, on_step: OnStep | None, de
     start = start or begin(recipe, mesh)
     interrupts.raise_if_any()
     _write_run_files(prepared, run, start)
-    if recipe.freezes and not prepared.stored and not prepared.parent:
-        save_base_if_it_has_no_home(recipe, run, mesh, data.tokenizer)
+    secure_base(recipe, run, start, mesh, data.tokenizer)
     with standard_hooks(recipe, run, mesh, start.step, evaluating, on_step, deadline) as hooks:
         state = run_steps(step, start.state, start.step, data, mesh, hooks)
     if hosts.is_leader() and deadline.left >= deadline.untimed_work:

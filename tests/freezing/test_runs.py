@@ -2,17 +2,25 @@
 
 import contextlib
 import json
+import os
 import shutil
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
+import jax
 import numpy as np
+import optax
 import pytest
 import safetensors.numpy
 
 import llm_jax
 from llm_jax.errors import UserError
+from llm_jax.runs.run import Run
+from llm_jax.training import state
 from llm_jax.training.evaluate_run import evaluate_run
-from tests.faults.runs import assert_refused, losses, rows, saved
+from tests.faults.runs import PATIENCE, assert_refused, checkpoints, files, losses, rows, saved
 from tests.freezing.tuning import BASE, assert_same, flat, weights
 from tests.tiny_models import tiny_model
 
@@ -48,6 +56,41 @@ def test_a_resumed_run_and_a_fork_equal_the_uninterrupted_one():
     llm_jax.train("run@2", "run_dir=fork")
     assert saved("fork", 4) == expected
     assert_same(weights("fork"), loaded)
+
+
+KILLED_AT_STEP_3 = """
+import os, signal, time, llm_jax
+def on_step(step, metrics, params):
+    if step == 3:
+        while not os.path.exists("killed/checkpoints/2"):
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGKILL)
+llm_jax.train("recipe.yaml", "run_dir=killed", on_step=on_step)
+"""
+
+
+@pytest.mark.slow
+def test_a_killed_run_resumes_bit_for_bit():
+    variables = {
+        "JAX_NUM_CPU_DEVICES": str(jax.device_count()),
+        "JAX_COMPILATION_CACHE_DIR": jax.config.jax_compilation_cache_dir,
+    }
+    killed = subprocess.run([sys.executable, "-c", KILLED_AT_STEP_3], env=os.environ | variables, timeout=PATIENCE)
+    assert killed.returncode == -signal.SIGKILL and checkpoints("killed") == {"2"}
+    llm_jax.train("recipe.yaml", "run_dir=killed")
+    assert saved("killed", 4) == saved("run", 4) and losses("killed") == losses("run")
+
+
+def test_the_returned_model_keeps_updates_that_bfloat16_would_lose(monkeypatch, capsys):
+    lm = llm_jax.train("recipe.yaml", "frozen_precision=bfloat16")
+    path = f"{QUERY}/kernel"
+    base = weights("base")[path]
+    expected = base.astype("bfloat16").astype(np.float32) + (weights("run")[path] - base)
+    np.testing.assert_allclose(flat(lm.params)[path], expected, atol=1e-6)
+    assert "no room" not in capsys.readouterr().err
+    monkeypatch.setattr(state, "device_capacity", lambda mesh: 0)
+    assert flat(llm_jax.train("recipe.yaml", "frozen_precision=bfloat16").params)[path].dtype == "bfloat16"
+    assert "no room" in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -103,13 +146,20 @@ def test_a_changed_base_is_refused_by_name(tensor, project, command):
 
 
 @pytest.mark.slow
-def test_a_run_as_a_base_is_refused_once_it_has_trained_on():
+def test_a_run_as_a_base_keeps_that_checkpoint_when_it_trains_on():
+    Run("run").keep(4, "The loss has risen.")
     llm_jax.train("recipe.yaml", "init_from=run", "run_dir=second", "steps=2")
     expected = weights("second")
-    llm_jax.train("recipe.yaml", "steps=6")
-    with pytest.raises(UserError, match=r"step 4 then, .* step 6 now.*run@4"):
+    Run("run").stop_keeping(4)
+    llm_jax.train("recipe.yaml", "steps=10", "checkpoint.keep=1")
+    assert "4" in checkpoints() and not {"2", "6"} & checkpoints()
+    assert_same(weights("second"), expected)
+    assert_same(weights("run+second"), expected)
+    shutil.rmtree("run/checkpoints/4")
+    with pytest.raises(UserError, match=r"needs its base .*run@4 .* no checkpoint of step 4"):
         llm_jax.load("second")
-    assert_same(weights("run@4+second"), expected)
+    with pytest.raises(UserError, match="trained on step 4, but run is step 10"):
+        llm_jax.load("run+second")
 
 
 @pytest.mark.slow
@@ -120,6 +170,17 @@ def test_a_base_in_memory_is_saved_in_the_run():
     Path("own").rename("moved")
     assert_same(weights("moved"), flat(tuned.params), atol=1e-6)
     assert_same(weights("moved/frozen_base"), flat(lm.params))
+    other = tiny_model(BASE, seed=1)
+    with pytest.raises(UserError, match=r"other settings:\s+init_from"):
+        llm_jax.train("recipe.yaml", "run_dir=moved", "steps=6", init_from=other)
+    with pytest.raises(UserError, match="A fork has the base of moved@2"):
+        llm_jax.train("moved@2", init_from=other)
+
+
+def test_a_run_cannot_lie_in_the_place_of_its_base(command):
+    before = files("base")
+    assert_refused(command("train", "recipe.yaml", "run_dir=base"), "this run's base")
+    assert files("base") == before
 
 
 def test_a_run_that_trains_everything_stores_no_word_of_freezing():
@@ -146,6 +207,12 @@ def test_an_exported_adapter_is_a_model(command):
         ({"peft_type": "IA3"}, "IA3"),
         ({"init_lora_weights": "pissa"}, "pissa"),
         ({"r": 4}, "has the shape"),
+        ({"lora_alpha": None}, "lora_alpha"),
+        ({"target_modules": ["q_proj"]}, "peft would leave out"),
+        ({"target_modules": "q_proj"}, "peft would leave out"),
+        ({"exclude_modules": ["v_proj"]}, "v_proj, which peft would leave out"),
+        ({"layers_to_transform": 1}, "peft would leave out"),
+        ({"target_modules": "*"}, "regular expression"),
         ({"rank_pattern": {"(": 2}}, "regular expression"),
         ({"base_model_name_or_path": None}, "BASE\\+adapter"),
         ({"base_model_name_or_path": "adapter"}, "its own base"),
@@ -165,9 +232,10 @@ def test_a_run_that_freezes_a_layer_of_new_weights_keeps_its_best():
     Path("own.yaml").write_text(
         "extends: llama/tiny\nmodel: {num_layers: 2, d_model: 16, d_ff: 32, num_heads: 2, num_kv_heads: 2}\n"
         "data: {train: corpus.txt, tokenizer: bytes}\nfreeze: [embedding, layers/0]\nmesh: {data: -1}\n"
-        "steps: 2\nbatch_size: 8\nlength: 16\nrun_dir: own\ncheckpoint: {best: eval_loss}\n"
+        "steps: 1\nbatch_size: 8\nlength: 16\nrun_dir: own\ncheckpoint: {best: eval_loss}\neval: {batches: 1}\n"
+        "scan_layers: true\n"
     )
-    lm = llm_jax.train("own.yaml")
+    lm = llm_jax.train("own.yaml", optimizer=optax.sgd(1.0))
     before, after = weights("own/frozen_base"), weights("own@best")
     assert_same(after, flat(lm.params))
     for path in before:

@@ -15,7 +15,7 @@ from llm_jax.interchange.hf_classes import counterpart_of
 from llm_jax.interchange.hf_config import as_in_transformers
 from llm_jax.interchange.hf_import import list_faults
 from llm_jax.interchange.hf_tensors import HEAD, Tensor, convert, is_vocabulary, parameter_shapes, tensors
-from llm_jax.interchange.peft.settings import MERGE_IN_PEFT, PREFIX, AdapterSettings
+from llm_jax.interchange.peft.settings import CONFIG, MERGE_IN_PEFT, PREFIX, AdapterSettings
 from llm_jax.interchange.placement import Place, put
 from llm_jax.models.architecture import architecture_of
 from llm_jax.models.config import ModelConfig
@@ -170,6 +170,11 @@ class Adapter:
         a_name, b_name = (f"{module}.lora_embedding_{x}" if is_lookup else f"{module}.lora_{x}.weight" for x in "AB")
         if self._key(a_name) not in self._unread:
             return
+        if not self._settings.targets(module) and not self._settings.targets(self._key(module)):
+            raise UserError(
+                f"{self._file} has an adapter for {module}, which peft would leave out. In {CONFIG}, correct "
+                "target_modules, exclude_modules or layers_to_transform."
+            )
         is_transposed = path.endswith("/table") and not is_lookup  # The head and a router are [outputs, inputs].
         inputs, outputs = shape[::-1] if is_transposed else shape
         rank = self._settings.rank(module)

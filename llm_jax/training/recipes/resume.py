@@ -54,7 +54,7 @@ def check_resumable(stored: dict[str, Any], recipe: Recipe, fingerprints: dict[s
     earlier = stored_recipe(stored, recipe.run_dir)
     changes = differences(stored, recipe, fingerprints)
     refused = [key for key in changes if key.startswith(_FIXED)]
-    if recipe.freezes and recipe.init_from and "init_from" in refused:  # A base is compared by content too.
+    if "init_from" in refused and _names_a_stored_base(recipe):  # That is compared by content too.
         refused.remove("init_from")
     if "optimizer.name" in refused:
         earlier.optimizer.check_trainable()  # No key could name it, so this says what is needed.
@@ -82,6 +82,10 @@ def check_resumable(stored: dict[str, Any], recipe: Recipe, fingerprints: dict[s
     if "steps" in changes and optimizer.schedule in ("cosine", "linear") and optimizer.decay_steps is None:
         terminal.note("The learning rate now decays to the new last step. Set optimizer.decay_steps to hold it.")
     return list(changes)
+
+
+def _names_a_stored_base(recipe: Recipe) -> bool:
+    return recipe.freezes and recipe.init_from is not None and not recipe.init_from.startswith(IN_MEMORY)
 
 
 def warn_of_a_rate_jump(earlier: Recipe, recipe: Recipe, start: int) -> None:
