@@ -27,8 +27,9 @@ from llm_jax.tokenizers.tokenizer import Tokenizer
 def load(model: str | Path, mesh: Mesh | Mapping[str, int] | None = None, *, precision: str = "auto") -> LanguageModel:
     """Loads a run (or RUN@STEP, RUN@best), a saved model, a Hugging Face folder or a Hub id ("org/name[@revision]").
 
-    `mesh` is a mesh with any of the axes data, fsdp and tensor, or their sizes, such as {"tensor": 2}. By default the
-    model is spread over all devices. `precision` is float32 or bfloat16; auto is bfloat16 where that is faster.
+    `mesh` is a mesh with any of the axes data, fsdp, expert, sequence and tensor, or their sizes, such as
+    {"tensor": 2}. By default the model is spread over all devices. `precision` is float32 or bfloat16; auto is bfloat16
+    where that is faster.
     """
     check_load_options(mesh, precision)
     stored = open_model(as_path("model", model, "a MODEL's path or Hub id"))

@@ -16,6 +16,7 @@ from llm_jax.runs.run import Run
 from llm_jax.runs.stored_model import open_model
 from llm_jax.settings.overrides import flatten
 from llm_jax.sharding import hosts
+from llm_jax.sharding.axes import is_annotated
 from llm_jax.sharding.memory import SMALLER_STEP, bytes_per_device, require_room
 from llm_jax.training.recipes.recipe import Recipe
 from llm_jax.training.recipes.recipe_data import keeps_tokenizer
@@ -39,6 +40,16 @@ def require_only_params(recipe: Recipe) -> None:
             f"A block keeps variables in {', '.join(collections)}, but a run keeps only params. Do without them, or "
             "write a loop of your own with llm_jax.build and llm_jax.open_data."
         )
+
+
+def warn_of_idle_or_crowded_experts(recipe: Recipe) -> None:
+    if not recipe.model.num_experts:
+        return
+    leaves = jax.tree.leaves(annotated_params(recipe.model), is_leaf=is_annotated)
+    if not any("experts" in leaf.names for leaf in leaves):
+        terminal.warn("model.num_experts is set, but no sparse layer's block has a llm_jax.FeedForward to follow it.")
+    elif drops := recipe.model.forced_drops(recipe.length):
+        terminal.warn(drops)
 
 
 def require_room_for_a_step(recipe: Recipe, mesh: Mesh) -> None:
@@ -65,6 +76,8 @@ def check_starting_weights(recipe: Recipe, name: str) -> None:
         )
     stored = model.config
     wanted = source_config(recipe.model, stored)
+    if recipe.fork_from and wanted != recipe.model:
+        raise UserError(f"{name} is dense, so a fork of it cannot have experts. Start them from it with init_from.")
     ours, theirs = (jax.tree.map(jnp.shape, annotated_params(config)) for config in (wanted, stored))
     if ours != theirs:
         before, now = flatten(stored.model_dump()), flatten(wanted.model_dump())

@@ -134,6 +134,7 @@ def _prepare(recipe: Recipe, run: Run, mesh: Mesh) -> _Prepared:
     recipe = fit_vocabulary(recipe, data.tokenizer)
     recipe.mesh.resolve(mesh.size, recipe.sharded_dimensions)  # The mesh has to divide the vocabulary too.
     checks.require_only_params(recipe)
+    checks.warn_of_idle_or_crowded_experts(recipe)
     fingerprints = checks.fingerprints_of(recipe, data, stored)
     changed_keys = []
     if stored:
