@@ -11,7 +11,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import optax
 import pytest
 import safetensors.numpy
 
@@ -147,18 +146,21 @@ def test_a_changed_base_is_refused_by_name(tensor, project, command):
 
 @pytest.mark.slow
 def test_a_run_as_a_base_keeps_that_checkpoint_when_it_trains_on():
-    Run("run").keep(4, "The loss has risen.")
-    llm_jax.train("recipe.yaml", "init_from=run", "run_dir=second", "steps=2")
+    run = Run("run")
+    run.checkpoint_folder(4).rename("later")
+    run.keep(2, "The loss has risen.")
+    llm_jax.train("recipe.yaml", "init_from=run", "run_dir=second", "steps=1")
     expected = weights("second")
-    Run("run").stop_keeping(4)
-    llm_jax.train("recipe.yaml", "steps=10", "checkpoint.keep=1")
-    assert "4" in checkpoints() and not {"2", "6"} & checkpoints()
+    Path("later").rename(run.checkpoint_folder(4))
+    run.stop_keeping(2)
+    run.prune(1, good_before=5)
     assert_same(weights("second"), expected)
     assert_same(weights("run+second"), expected)
-    shutil.rmtree("run/checkpoints/4")
-    with pytest.raises(UserError, match=r"needs its base .*run@4 .* no checkpoint of step 4"):
+    run.keep_file(2).unlink()
+    run.prune(1, good_before=5)
+    with pytest.raises(UserError, match=r"needs its base .*run@2 .* no checkpoint of step 2"):
         llm_jax.load("second")
-    with pytest.raises(UserError, match="trained on step 4, but run is step 10"):
+    with pytest.raises(UserError, match="trained on step 2, but run is step 4"):
         llm_jax.load("run+second")
 
 
@@ -228,19 +230,11 @@ def test_an_adapter_that_would_load_wrongly_is_refused(change, words):
 
 
 @pytest.mark.slow
-def test_a_run_that_freezes_a_layer_of_new_weights_keeps_its_best():
-    Path("own.yaml").write_text(
-        "extends: llama/tiny\nmodel: {num_layers: 2, d_model: 16, d_ff: 32, num_heads: 2, num_kv_heads: 2}\n"
-        "data: {train: corpus.txt, tokenizer: bytes}\nfreeze: [embedding, layers/0]\nmesh: {data: -1}\n"
-        "steps: 1\nbatch_size: 8\nlength: 16\nrun_dir: own\ncheckpoint: {best: eval_loss}\neval: {batches: 1}\n"
-        "scan_layers: true\n"
-    )
-    lm = llm_jax.train("own.yaml", optimizer=optax.sgd(1.0))
+def test_a_run_that_freezes_some_new_weights_keeps_its_best():
+    keys = ("lora=null", "freeze=[embedding, attention, feed_forward]", "checkpoint.best=eval_loss", "steps=1")
+    recipe = llm_jax.load_recipe("recipe.yaml", *keys, "run_dir=own", "data.tokenizer=bytes")
+    lm = llm_jax.train(recipe.replace(init_from=None))
     before, after = weights("own/frozen_base"), weights("own@best")
     assert_same(after, flat(lm.params))
-    for path in before:
-        changed = np.any(before[path] != after[path], axis=tuple(range(1, before[path].ndim)))
-        if path.startswith("decoder/layers"):
-            assert changed.tolist() == [False, True], path
-        else:
-            assert changed.any() != path.startswith("embedding"), path
+    changed = {path for path in before if np.any(before[path] != after[path])}
+    assert changed == {path for path in before if "norm" in path or path.startswith("output")}
