@@ -37,7 +37,7 @@ def test_an_expert_fills_up_with_the_cache_as_it_does_without():
 @pytest.mark.slow
 def test_a_rows_text_depends_on_neither_other_rows_nor_padding_nor_a_shared_prefix_nor_the_mesh():
     config, prefix = tiny_config("llama", **CROWDED), ROWS[2]
-    alone, spread = tiny_model(config), tiny_model(config, mesh_with(expert=2, tensor=2))
+    alone, spread = tiny_model(config), tiny_model(config, mesh_with(expert=2, sequence=2, tensor=2))
     spread.stop_ids = ()
     allowed = [token for token in range(alone.tokenizer.vocab_size) if token != alone.tokenizer.pad_id]
     for row, text in zip(ROWS, spread.generate_ids(ROWS, prefix=prefix, max_new_tokens=12), strict=True):

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import flax.linen as nn
 import jax
 import numpy as np
 import optax
@@ -12,6 +13,7 @@ import pytest
 import llm_jax
 from llm_jax.models.upcycling import upcycle
 from llm_jax.sharding.axes import sharding
+from llm_jax.training import checks
 from tests.experts.meshes import mesh_with
 from tests.tiny_models import random_params, tiny_config, write_folder
 
@@ -68,6 +70,34 @@ def test_experts_that_copy_a_dense_layer_compute_what_it_did():
     np.testing.assert_allclose(jax.jit(llm_jax.build(sparse).apply)({"params": copied}, tokens), expected, atol=2e-5)
 
 
+class WithoutFeedForward(llm_jax.Block):
+    @nn.compact
+    def __call__(self, x, context):
+        return x + llm_jax.Attention(self.config, name="attention")(x, context)
+
+
+llm_jax.register_block("without_feed_forward", WithoutFeedForward)
+
+
+@pytest.mark.parametrize(
+    ("override", "warning"),
+    [
+        ("model.expert_capacity=8", "room for 16 tokens"),
+        ("model.block=without_feed_forward", "no sparse layer's block"),
+    ],
+)
+def test_a_run_warns_of_experts_that_cannot_take_its_tokens(override, warning, capsys):
+    checks.warn_of_idle_or_crowded_experts(llm_jax.load_recipe("llama/tiny", "model.num_experts=4", override))
+    assert warning in capsys.readouterr().err
+
+
+def test_a_fork_of_a_dense_run_takes_no_experts(tmp_path):
+    write_folder(tiny_config("llama"), tmp_path / "dense")
+    recipe = llm_jax.load_recipe("llama/tiny", "model.num_experts=4").replace(fork_from="dense@1")
+    with pytest.raises(llm_jax.UserError, match="Start them from it with init_from"):
+        checks.check_starting_weights(recipe, str(tmp_path / "dense"))
+
+
 @pytest.mark.slow
 def test_a_run_starts_from_a_dense_model_and_resumes_on_another_mesh_in_other_microbatches(tmp_path):
     write_folder(tiny_config("llama", num_layers=1), tmp_path / "dense")
@@ -87,5 +117,6 @@ def test_a_run_starts_from_a_dense_model_and_resumes_on_another_mesh_in_other_mi
     assert resumed[3] != whole[3]  # It was taken again, at another speed.
     assert sum(whole[3][f"expert_load/decoder/0/{expert}"] for expert in range(4)) == pytest.approx(1)
     assert whole[3]["dropped_tokens/decoder/0"] > 0
+    assert resumed[3]["eval_loss"] == pytest.approx(whole[3]["eval_loss"], abs=1e-4)
     for name in ("loss", "losses/balance", "losses/router_z", "expert_load/decoder/0/3", "dropped_tokens/decoder/0"):
         np.testing.assert_allclose([row[name] for row in resumed], [row[name] for row in whole], atol=1e-4, rtol=0)

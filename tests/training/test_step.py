@@ -73,7 +73,6 @@ def three_steps(family, *overrides):
             "mesh.fsdp=8 microbatches=2 remat=projections scan_layers=false", (16, 128), marks=pytest.mark.slow
         ),
         ("mesh.data=2 mesh.fsdp=2 mesh.tensor=2 microbatches=4 remat=full attention=blocked", (64, 64)),
-        pytest.param("mesh.fsdp=2 mesh.sequence=2 mesh.tensor=2 remat=attention", (32, 64), marks=pytest.mark.slow),
     ],
 )
 def test_every_layout_gives_one_devices_losses(family, overrides, shard):
