@@ -4,6 +4,7 @@ import collections
 import fnmatch
 import json
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from llm_jax.runs.run import Run
 from llm_jax.storage import AnyPath
 
 _NO_POINTS = np.empty((0, 2))
+_OF_A_LAYER = re.compile(r"(.+/(?:en|de)coder/\d+)(/\d+)?")  # what a block sows, and an index if that is a vector
 
 
 @dataclass(frozen=True)
@@ -89,11 +91,18 @@ def choose_metrics(runs: Sequence[Curves], patterns: Sequence[str]) -> list[str]
         return ["loss", *(metric for metric in logged if _is_a_main_score(metric, logged))]
     chosen = []
     for pattern in patterns:
-        matches = [pattern] if pattern in logged else [name for name in logged if _matches(name, pattern)]
+        matches = [name for name in logged if panel_of(name) == pattern or name == pattern]
+        matches = matches or [name for name in logged if _matches(name, pattern)]
         if not matches:
             raise unknown("metric", pattern, logged)
         chosen += matches
     return list(dict.fromkeys(chosen))
+
+
+def panel_of(metric: str) -> str:
+    """The elements of a layer's vector, such as its experts' loads, share a panel."""
+    sown = _OF_A_LAYER.fullmatch(metric)
+    return sown[1] if sown else metric
 
 
 def _matches(metric: str, pattern: str) -> bool:
@@ -103,7 +112,7 @@ def _matches(metric: str, pattern: str) -> bool:
 def _is_a_main_score(metric: str, logged: list[str]) -> bool:
     """A suite's task is shown by its score alone."""
     task, _, name = metric.partition("/")
-    if not name or task == "losses":
+    if not name or task == "losses" or _OF_A_LAYER.fullmatch(metric):
         return False
     return name == "score" or f"{task}/score" not in logged
 
@@ -135,9 +144,10 @@ def _last_and_best(curves: Curves, metric: str, form: str) -> tuple[str, str]:
     steps, values = curves.of(metric).T
     if len(steps) == 0:
         return "-", "-"
-    was_null_since = "/" in metric and (curves.of("eval_loss")[:, 0] > steps[-1]).any()
+    is_score = "/" in metric and not _OF_A_LAYER.fullmatch(metric)
+    was_null_since = is_score and (curves.of("eval_loss")[:, 0] > steps[-1]).any()
     last = "-" if was_null_since else f"{values[-1]:{form}}"
-    if metric != "eval_loss" and "/" not in metric:  # A rate or a norm has no best.
+    if metric != "eval_loss" and not is_score:  # A rate, a norm or a load has no best.
         return last, "-"
     best = values.argmin() if curves.is_better_low(metric) else values.argmax()
     return last, f"{values[best]:{form}} at {steps[best]:,.0f}"

@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
 from llm_jax import terminal
-from llm_jax.analysis.curves import Curves, names
+from llm_jax.analysis.curves import Curves, names, panel_of
 from llm_jax.errors import UserError
 from llm_jax.runs.metrics import tokens_seen
 
@@ -36,24 +36,30 @@ def averaged(points: np.ndarray) -> np.ndarray:
 
 
 def draw(runs: Sequence[Curves], metrics: Sequence[str], scales: Scales) -> Figure:
-    if len(metrics) > _MOST_PANELS:
-        raise UserError(f"That is {len(metrics)} metrics, and a figure holds {_MOST_PANELS}. Choose with --metric.")
+    panels: dict[str, list[str]] = {}
+    for metric in metrics:
+        panels.setdefault(panel_of(metric), []).append(metric)
+    if len(panels) > _MOST_PANELS:
+        raise UserError(f"That is {len(panels)} metrics, and a figure holds {_MOST_PANELS}. Choose with --metric.")
     shows_a_loss = "loss" in metrics or "eval_loss" in metrics
     if shows_a_loss and any(curves.targets != runs[0].targets for curves in runs):
         terminal.warn("These runs differ in tokenizer or objective, so their losses are not on one scale.")
-    columns = math.ceil(math.sqrt(len(metrics)))
-    rows = math.ceil(len(metrics) / columns)
-    figure = Figure((7, 4) if len(metrics) == 1 else (4.5 * columns, 3.2 * rows), layout="constrained")
-    for place, metric in enumerate(metrics, 1):
-        _draw_panel(figure.add_subplot(rows, columns, place), runs, metric, scales)
+    columns = math.ceil(math.sqrt(len(panels)))
+    rows = math.ceil(len(panels) / columns)
+    figure = Figure((7, 4) if len(panels) == 1 else (4.5 * columns, 3.2 * rows), layout="constrained")
+    for place, (name, members) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, columns, place)
+        for metric in members:
+            _draw_lines(axes, runs, metric, scales)
+        _draw_axes(axes, runs, name if len(members) > 1 else members[0], members, scales)
     handles = [Line2D([], [], **_style(number)) for number in range(len(runs))]
     for text in figure.axes[0].legend(handles, names(runs)).get_texts():
         text.set_parse_math(False)  # A path may hold dollar signs.
     return figure
 
 
-def _draw_panel(axes: Axes, runs: Sequence[Curves], metric: str, scales: Scales) -> None:
-    """That of the loss has the held-out loss too, as dots."""
+def _draw_lines(axes: Axes, runs: Sequence[Curves], metric: str, scales: Scales) -> None:
+    """The loss has the held-out loss too, as dots."""
     for number, curves in enumerate(runs):
         steps, values = averaged(curves.of(metric)).T
         x = _along_x(curves, steps, scales)
@@ -64,15 +70,18 @@ def _draw_panel(axes: Axes, runs: Sequence[Curves], metric: str, scales: Scales)
         axes.plot(x, values, marker=marker, alpha=0.6, linewidth=1, **_style(number))
         eval_steps, eval_losses = curves.of("eval_loss").T
         axes.plot(_along_x(curves, eval_steps, scales), eval_losses, "o", color=_style(number)["color"], markersize=4)
+
+
+def _draw_axes(axes: Axes, runs: Sequence[Curves], name: str, metrics: Sequence[str], scales: Scales) -> None:
     if scales.log_x:
         axes.set_xscale("log")
     if scales.log_y:
-        _use_a_log_scale(axes, runs, metric)
-    if metric == "loss" and not (scales.log_x or scales.log_y):
+        _use_a_log_scale(axes, runs, name, metrics)
+    if name == "loss" and not (scales.log_x or scales.log_y):
         _zoom_to_settled_losses(axes, runs)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.set_xlabel("tokens" if scales.by_tokens else "step")
-    label = "loss (line: training; dots: held out)" if metric == "loss" else terminal.printable(metric)
+    label = "loss (line: training; dots: held out)" if name == "loss" else terminal.printable(name)
     axes.set_ylabel(label, parse_math=False)
     axes.grid(alpha=0.3)
 
@@ -85,10 +94,10 @@ def _style(number: int) -> dict[str, Any]:
     return {"color": f"C{number}", "linestyle": _LINE_STYLES[number // _COLORS % len(_LINE_STYLES)]}
 
 
-def _use_a_log_scale(axes: Axes, runs: Sequence[Curves], metric: str) -> None:
-    values = np.concatenate([curves.of(metric)[:, 1] for curves in runs])
+def _use_a_log_scale(axes: Axes, runs: Sequence[Curves], name: str, metrics: Sequence[str]) -> None:
+    values = np.concatenate([curves.of(metric)[:, 1] for curves in runs for metric in metrics])
     if (values <= 0).any():
-        terminal.warn(f"{metric} has values of 0 or less, which a logarithmic axis cannot show. Its axis stays linear.")
+        terminal.warn(f"{name} has values of 0 or less, which a logarithmic axis cannot show. Its axis stays linear.")
     else:
         axes.set_yscale("log")
 

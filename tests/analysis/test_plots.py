@@ -52,6 +52,19 @@ SCORED = [
 ]
 
 
+def test_the_experts_loads_are_drawn_only_if_asked_for_and_a_layers_share_a_panel(command, tmp_path):
+    loads = {f"expert_load/decoder/{layer}/{expert}": expert / 64 for layer in (1, 11) for expert in range(64)}
+    run = make_run(tmp_path / "run", [row | loads | {"dropped_tokens/decoder/1": 0.5} for row in ROWS])
+    runs = [read_curves(run)]
+    assert choose_metrics(runs, []) == ["loss"]
+    assert choose_metrics(runs, ["expert_load/decoder/1"]) == list(loads)[:64]
+    panels = plots.draw(runs, choose_metrics(runs, ["expert_load/*"]), plots.Scales()).axes
+    assert [axes.get_ylabel() for axes in panels] == ["expert_load/decoder/1", "expert_load/decoder/11"]
+    assert [line.get_ydata()[0] for line in panels[1].lines] == [expert / 64 for expert in range(64)]
+    out = command("plot", run, "--metric", "dropped_tokens/*", "--out", tmp_path / "dropped.svg")[1]
+    assert out.splitlines()[-1].split() == ["dropped_tokens/decoder/1", "run", "0.5", "-"]
+
+
 def test_scores_are_drawn_unasked(command, tmp_path):
     run = make_run(tmp_path / "run", SCORED)
     assert choose_metrics([read_curves(run)], []) == ["loss", "cola/score", "stsb/pearson"]
