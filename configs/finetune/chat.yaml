@@ -4,7 +4,7 @@ init_from: HuggingFaceTB/SmolLM2-135M
 data: {task: chat}
 objective: {name: text_to_text}
 optimizer: {name: adafactor, learning_rate: 0.001, schedule: linear, warmup_steps: 5}
-steps: 30  # Ten minutes on two cores. Raise it for more than a few hundred conversations.
+steps: 30  # A quarter of an hour on two cores. Raise it for more than a few hundred conversations.
 batch_size: 2  # Rows. Short conversations are packed, several to a row.
 length: 1024
 checkpoint: {every: 15, keep: 2}

@@ -165,5 +165,5 @@ def test_prepared_data_scores_as_its_text_does(command, family, task, limit):
     other = other.for_encoder_decoder() if family == "t5" else other
     with pytest.raises(UserError, match="prepared was prepared with another tokenizer than the model's"):
         evaluate(Scripted(family, tokenizer=other), task, "prepared")
-    with pytest.raises(UserError, match="no inputs and targets"):
+    with pytest.raises(UserError, match="not scored as a task"):
         evaluate(Scripted(family), "sst2", "prepared")

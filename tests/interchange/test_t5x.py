@@ -297,7 +297,7 @@ def test_the_size_names_a_published_vocabulary(tmp_path, monkeypatch, capsys):
     with pytest.raises(UserError, match=re.escape(f"trained with to {tmp_path / 'spiece.model'}")):
         open_with(500).tokenizer()
     monkeypatch.setattr(vocabulary, "load_tokenizer", {"google-t5/t5-small": byte_tokenizer(True)}.__getitem__)
-    assert open_with(32_128).tokenizer() is byte_tokenizer(True)
+    assert open_with(32_128).tokenizer().fingerprint == byte_tokenizer(True).fingerprint
     assert "T5's vocabulary is used, from google-t5/t5-small" in capsys.readouterr().err
 
 

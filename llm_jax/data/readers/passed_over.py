@@ -19,7 +19,7 @@ _ABOUT_THE_DATA = re.compile(
 _TABLE_OF_ANY_NAME = re.compile(r".*\.(tsv|csv|jsonl|ndjson|parquet|arrow)")
 _KEPT_BY_DATASETS = re.compile(r"state\.json|cache-[0-9a-f]{16}.*\.arrow")
 # docs/formats.md has these layouts. Their owners lie in a layer above this one.
-_WRITTEN_BY_A_RUN = ("config.yaml", "tokenizer", "checkpoints", "metrics.jsonl", "events")
+_WRITTEN_BY_A_RUN = ("config.yaml", "tokenizer", "checkpoints", "metrics.jsonl", "events", "frozen_base")
 MARKS_OF_RUNS_AND_MODELS = ("checkpoints", "model.yaml", "config.json")  # Each has one of them.
 
 
