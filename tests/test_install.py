@@ -41,3 +41,16 @@ def test_installed_from_a_git_url_it_learns(tmp_path):
 def test_help_does_not_start_jax():
     code = "import sys, llm_jax.cli.main; print({'jax', 'numpy', 'orbax', 'matplotlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip() == "set()"
+
+
+@pytest.mark.slow
+def test_a_plain_run_imports_no_experts_no_chat_and_no_peft(tmp_path):
+    code = "import sys, llm_jax; llm_jax.train(*sys.argv[1:]); print(*sys.modules)"
+    recipe = ("llama/tiny", "model.num_layers=1", "steps=1", "length=8", "batch_size=1", "data.tokenizer=bytes")
+    (tmp_path / "corpus.txt").write_text("A few words. " * 100)
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "JAX_NUM_CPU_DEVICES": "1"}
+    command = [sys.executable, "-c", code, *recipe, "data.train=corpus.txt"]
+    modules = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).split()
+    features = re.compile(r"jinja2|llm_jax\.(ops\.experts|layers\.experts\.(experts|router)|.*\.chat|.*\.peft\.)")
+    assert "llm_jax.layers.feed_forward" in modules
+    assert [name for name in modules if features.match(name)] == []

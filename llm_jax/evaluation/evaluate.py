@@ -35,7 +35,7 @@ from llm_jax.evaluation.tasks.rows import read_suite_rows
 from llm_jax.evaluation.unknown_tokens import UnknownTokens
 from llm_jax.inference.language_model import LanguageModel
 from llm_jax.inference.loading import load_opened
-from llm_jax.runs.address import find_address
+from llm_jax.runs.base import run_address
 from llm_jax.runs.stored_model import StoredModel, open_model
 from llm_jax.sharding.hosts import is_leader
 
@@ -145,7 +145,7 @@ def evaluate(
 
 def _reader_version(model: LanguageModel | str | Path) -> int:
     """A run's own, so that it is asked with the ids that it learned from."""
-    address = None if isinstance(model, LanguageModel) else find_address(os.fspath(model))
+    address = None if isinstance(model, LanguageModel) else run_address(os.fspath(model))
     return stored_reader_version(address.run.read_config(), str(address.run)) if address else READER_VERSION
 
 

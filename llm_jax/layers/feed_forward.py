@@ -8,8 +8,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from llm_jax.layers.activations import activate
 from llm_jax.layers.context import Context
-from llm_jax.layers.experts.experts import EXPERTS, Experts, sparse_cost
-from llm_jax.layers.experts.router import ROUTER, Router
+from llm_jax.layers.experts.names import EXPERTS, ROUTER
 from llm_jax.layers.linear import Linear
 from llm_jax.layers.sublayer import Cost, RowShape, Sublayer
 from llm_jax.ops.dropout import dropout
@@ -25,12 +24,16 @@ class FeedForward(Sublayer):
         inner_seeds, output_seeds = context.dropout_seeds(self.name)
         if not config.shared_dropout:  # T5 drops inside the layer too; GPT does not.
             inner_seeds = None
-        if config.num_experts:
-            routing = Router(config, name=ROUTER)(x, context)
-            output = Experts(config, name=EXPERTS)(x, routing, context, inner_seeds)
-        else:
-            output = self._dense(x, context, inner_seeds)
-        return dropout(output, config.dropout, output_seeds, config.dropout_axis)
+        layer = self._sparse if config.num_experts else self._dense
+        return dropout(layer(x, context, inner_seeds), config.dropout, output_seeds, config.dropout_axis)
+
+    @nn.nowrap
+    def _sparse(self, x: jax.Array, context: Context, seeds: jax.Array | None) -> jax.Array:
+        from llm_jax.layers.experts.experts import Experts
+        from llm_jax.layers.experts.router import Router
+
+        routing = Router(self.config, name=ROUTER)(x, context)
+        return Experts(self.config, name=EXPERTS)(x, routing, context, seeds)
 
     @nn.nowrap
     def _dense(self, x: jax.Array, context: Context, seeds: jax.Array | None) -> jax.Array:
@@ -52,6 +55,8 @@ class FeedForward(Sublayer):
     @nn.nowrap
     def cost(self, row: RowShape) -> Cost:
         if self.config.num_experts:
+            from llm_jax.layers.experts.experts import sparse_cost
+
             return sparse_cost(self.config, row)
         projections = 2 if self.config.gated else 1
         hidden_values = row.length * self.config.d_ff

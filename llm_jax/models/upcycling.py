@@ -6,13 +6,13 @@ import numpy as np
 from flax import traverse_util
 from jax.sharding import Mesh
 
-from llm_jax.layers.experts.experts import has_experts
+from llm_jax.layers.experts.names import has_experts
 from llm_jax.layers.stack.pattern import is_stacked
 from llm_jax.models.architecture import architecture_of
 from llm_jax.models.build import annotated_params, init_params
 from llm_jax.models.config import ModelConfig
 from llm_jax.models.transformer import Params
-from llm_jax.sharding.axes import place
+from llm_jax.sharding.axes import place, shardings_of
 
 
 def source_config(config: ModelConfig, stored: ModelConfig) -> ModelConfig:
@@ -24,7 +24,7 @@ def upcycle(params: Params, stored: ModelConfig, config: ModelConfig, seed: int,
     """The `stored` model's `params` for `config`. If only that is sparse, each expert copies its feed-forward layer."""
     if source_config(config, stored) == config:
         return params
-    shardings = jax.tree.map(lambda leaf: leaf.sharding, place(annotated_params(config), mesh))
+    shardings = shardings_of(place(annotated_params(config), mesh))
     return jax.jit(_copy_to_experts, static_argnums=2, out_shardings=shardings)(params, jax.random.key(seed), config)
 
 

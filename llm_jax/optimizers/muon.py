@@ -6,7 +6,7 @@ import jax
 import optax
 from optax.contrib import MuonDimensionNumbers, muon
 
-from llm_jax.layers.experts.experts import has_experts
+from llm_jax.layers.experts.names import has_experts
 from llm_jax.optimizers.adamw import AdamLike
 from llm_jax.optimizers.parameters import KeyPath, decayed, has_layers
 from llm_jax.settings.schema import Fraction

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import optax
 
-from llm_jax.layers.experts.experts import has_experts
+from llm_jax.layers.experts.names import has_experts
 from llm_jax.layers.stack.pattern import is_stacked
 
 KeyPath = tuple[Any, ...]

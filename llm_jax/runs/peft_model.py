@@ -15,8 +15,9 @@ from llm_jax.data.readers.corpus import digest
 from llm_jax.errors import RunError, UserError
 from llm_jax.interchange import hf_config
 from llm_jax.interchange.hf_import import read_json
+from llm_jax.interchange.peft import CONFIG, WEIGHTS
 from llm_jax.interchange.peft.reading import Adapter
-from llm_jax.interchange.peft.settings import CONFIG, WEIGHTS, AdapterSettings
+from llm_jax.interchange.peft.settings import AdapterSettings
 from llm_jax.interchange.peft.writing import AdapterFiles
 from llm_jax.models.config import ModelConfig
 from llm_jax.models.freezing.config import LoraConfig

@@ -9,7 +9,7 @@ from llm_jax import hub
 from llm_jax.errors import UserError
 from llm_jax.interchange import hf_config, hf_import
 from llm_jax.interchange.hf_generation import read_generation_config
-from llm_jax.interchange.peft.settings import CONFIG as ADAPTER_CONFIG
+from llm_jax.interchange.peft import CONFIG as ADAPTER_CONFIG
 from llm_jax.interchange.t5x.checkpoint import T5XCheckpoint
 from llm_jax.interchange.t5x.files import locate_t5x
 from llm_jax.models.config import ModelConfig

@@ -93,3 +93,7 @@ def place(annotated: Any, mesh: Mesh | AbstractMesh) -> Any:
         return jax.ShapeDtypeStruct(leaf.value.shape, leaf.value.dtype, sharding=sharding(leaf.names, mesh))
 
     return jax.tree.map(place_leaf, annotated, is_leaf=is_annotated)
+
+
+def shardings_of(abstract: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, abstract)

@@ -8,8 +8,7 @@ from llm_jax import terminal
 from llm_jax.arguments import as_path
 from llm_jax.errors import UserError
 from llm_jax.inference.language_model import LanguageModel
-from llm_jax.runs.address import find_address
-from llm_jax.runs.base import split_pair
+from llm_jax.runs.base import run_address
 from llm_jax.runs.stored_model import open_model
 from llm_jax.settings.overrides import parse_overrides
 from llm_jax.sharding import compilation_cache
@@ -29,8 +28,7 @@ def evaluate_run(model: str | Path, *overrides: str) -> dict[str, float]:
     Overrides are `key=value`, for another mesh or for data that has moved.
     """
     name = as_path("model", model, "a run directory, RUN@STEP or RUN@best")
-    pair = split_pair(name)
-    address = find_address(pair.tuned if pair else name)
+    address = run_address(name)
     if address is None:
         raise UserError(f"{name} is not a run, so it has no evaluation of its own. Give --data, and a --task.")
     stored_model, config = open_model(name), address.read_config()

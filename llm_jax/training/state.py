@@ -14,7 +14,7 @@ from llm_jax.models.transformer import Params
 from llm_jax.runs.base import held_as
 from llm_jax.settings.overrides import merge
 from llm_jax.sharding import hosts
-from llm_jax.sharding.axes import place
+from llm_jax.sharding.axes import place, shardings_of
 from llm_jax.sharding.memory import bytes_per_device, device_capacity
 from llm_jax.training.execution import frozen_type
 from llm_jax.training.recipes.recipe import Recipe
@@ -48,10 +48,6 @@ def fixed_part(state: State) -> State:
 def model_params(recipe: Recipe, state: State) -> Params:
     """What the model is applied to: the trained weights and the frozen ones in one tree."""
     return recipe.partition.join(state["params"], state.get(FROZEN, {}))
-
-
-def shardings_of(abstract: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf.sharding, abstract)
 
 
 def new_model(recipe: Recipe, mesh: Mesh) -> Params:

@@ -16,12 +16,12 @@ from llm_jax.models.loss import Arrays, LossSums, loss_sums, means, summed_cross
 from llm_jax.models.transformer import Params
 from llm_jax.ops.attention import Kernel
 from llm_jax.ops.matmul import exact_in_float32
-from llm_jax.sharding.axes import constrain, place, sharding
+from llm_jax.sharding.axes import constrain, place, sharding, shardings_of
 from llm_jax.sharding.hosts import batch_sharding
 from llm_jax.training.auto.step_settings import settings_to_try
 from llm_jax.training.execution import execution_of
 from llm_jax.training.recipes.recipe import Recipe
-from llm_jax.training.state import State, abstract_state, changing_part, fixed_part, shardings_of
+from llm_jax.training.state import State, abstract_state, changing_part, fixed_part
 
 Metrics = dict[str, jax.Array]
 

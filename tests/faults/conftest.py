@@ -10,7 +10,7 @@ from tests.faults.runs import set_up
 
 
 @contextlib.contextmanager
-def _compiled_once(tmp_path_factory):
+def compiled_once(tmp_path_factory):
     """These tests train one model many times. JAX started before the command could switch its cache on."""
     settings = {
         "jax_compilation_cache_dir": str(tmp_path_factory.getbasetemp() / "compiled"),
@@ -28,22 +28,27 @@ def _compiled_once(tmp_path_factory):
         compilation_cache.reset_cache()
 
 
+def trained_once(name, set_up, tmp_path_factory):
+    """A folder that `set_up` has filled, and in which its recipe.yaml has been trained."""
+    folder = tmp_path_factory.mktemp(name)
+    set_up(folder)
+    with contextlib.chdir(folder), compiled_once(tmp_path_factory):
+        llm_jax.train("recipe.yaml")
+    return folder
+
+
 @pytest.fixture(autouse=True)
 def folder(tmp_path, tmp_path_factory):
     """The working directory, with recipe.yaml and corpus.txt."""
     set_up(tmp_path)
-    with contextlib.chdir(tmp_path), _compiled_once(tmp_path_factory):
+    with contextlib.chdir(tmp_path), compiled_once(tmp_path_factory):
         yield tmp_path
 
 
 @pytest.fixture(scope="session")
 def whole(tmp_path_factory):
     """The recipe's run, never interrupted: checkpoints 2, 4 and 6. Do not change it."""
-    folder = tmp_path_factory.mktemp("whole")
-    set_up(folder)
-    with contextlib.chdir(folder), _compiled_once(tmp_path_factory):
-        llm_jax.train("recipe.yaml")
-    return folder / "run"
+    return trained_once("whole", set_up, tmp_path_factory) / "run"
 
 
 @pytest.fixture

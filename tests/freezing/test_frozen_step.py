@@ -11,8 +11,9 @@ from flax import traverse_util
 
 import llm_jax
 from llm_jax.optimizers.custom import Custom
+from llm_jax.sharding.axes import shardings_of
 from llm_jax.training.compilation import compile_step
-from llm_jax.training.state import abstract_state, initial_state, shardings_of
+from llm_jax.training.state import abstract_state, initial_state
 from llm_jax.training.step import Controls, trace_train_step
 from tests.training.test_step import batch_for, mesh_for, recipe_for
 

@@ -9,9 +9,10 @@ import pytest
 import safetensors.numpy
 
 import llm_jax
-from llm_jax.interchange.peft.settings import CONFIG, WEIGHTS, AdapterSettings
+from llm_jax.interchange.peft import CONFIG, WEIGHTS
+from llm_jax.interchange.peft.settings import AdapterSettings
 from llm_jax.interchange.peft.writing import AdapterFiles
-from tests.faults.conftest import _compiled_once
+from tests.faults.conftest import compiled_once
 from tests.faults.runs import CORPUS, losses
 from tests.freezing.tuning import assert_same, weights
 from tests.reference.test_transformers import from_pretrained, their_log_probs
@@ -26,8 +27,8 @@ GPT2 = {"window": None, "qkv_bias": True}
 
 
 @pytest.fixture(autouse=True)
-def compiled_once(tmp_path_factory):
-    with _compiled_once(tmp_path_factory):
+def compilation_cache(tmp_path_factory):
+    with compiled_once(tmp_path_factory):
         yield
 
 

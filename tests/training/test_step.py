@@ -9,9 +9,10 @@ import optax
 import pytest
 
 from llm_jax import build, init_params, load_recipe
+from llm_jax.sharding.axes import shardings_of
 from llm_jax.sharding.mesh import make_mesh
 from llm_jax.training.recipes.files import shipped_recipes
-from llm_jax.training.state import abstract_state, initial_state, shardings_of
+from llm_jax.training.state import abstract_state, initial_state
 from llm_jax.training.step import Controls, trace_train_step
 from tests.tiny_models import abstract_mesh, mesh_of, tiny_config, write_folder
 

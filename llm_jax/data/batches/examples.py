@@ -14,9 +14,10 @@ from llm_jax.data.batches.suite_sources import held_out_task
 from llm_jax.data.config import DEFAULT_CORPUS, DataConfig
 from llm_jax.data.readers.corpus import digest, some_of
 from llm_jax.data.readers.kinds import load_kind
+from llm_jax.data.readers.tables import no_rows
 from llm_jax.data.readers.task_kind import Room
 from llm_jax.data.store.task_cache import open_examples, other_tokenizer, read_task_plan, tokenizer_of_tasks
-from llm_jax.data.store.task_examples import ModelKind, TaskExamples, Texts, depends_on_order_of_names, no_rows
+from llm_jax.data.store.task_examples import ModelKind, TaskExamples, Texts, depends_on_order_of_names
 from llm_jax.data.store.token_store import stored_tokenizer
 from llm_jax.errors import UserError
 from llm_jax.storage import AnyPath

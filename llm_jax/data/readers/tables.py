@@ -81,3 +81,7 @@ def read_texts(path: AnyPath, column: str = "text", version: int = READER_VERSIO
     """The documents in one column of a table."""
     for row in read_rows(path, [column], version):
         yield from row.texts(column)
+
+
+def no_rows(files: Sequence[AnyPath]) -> UserError:
+    return UserError(f"There are no rows in {', '.join(map(str, files))}.")

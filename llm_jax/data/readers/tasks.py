@@ -9,7 +9,7 @@ from llm_jax.data.config import READER_VERSION
 from llm_jax.data.readers.aligned import read_aligned_rows
 from llm_jax.data.readers.example import Example
 from llm_jax.data.readers.row import Row, fold
-from llm_jax.data.readers.tables import is_named_as_table, is_table, read_rows
+from llm_jax.data.readers.tables import is_named_as_table, is_table, no_rows, read_rows
 from llm_jax.data.readers.task import PARTS, Task
 from llm_jax.data.readers.task_text import fields
 from llm_jax.data.readers.unlabelled import render_with_or_without_labels
@@ -80,7 +80,7 @@ def read_examples(
     rendered = map(task.render, rows) if needs_labels else render_with_or_without_labels(task, rows)
     examples = first_examples(rendered, limit)
     if not examples:
-        raise UserError(f"There are no rows in {', '.join(map(str, paths))}.")
+        raise no_rows(paths)
     expects_targets = examples[0].labelled and not task.rules.allows_empty_targets
     empty = [row for row in examples if not row.input.strip() or (expects_targets and not row.target.strip())]
     if empty:

@@ -16,7 +16,7 @@ import numpy as np
 from llm_jax.data.readers import layout_warnings
 from llm_jax.data.readers.corpus import FoundFiles, digest
 from llm_jax.data.readers.row import Row
-from llm_jax.data.readers.tables import is_table
+from llm_jax.data.readers.tables import is_table, no_rows
 from llm_jax.data.readers.task_kind import Remark, TaskKind
 from llm_jax.data.store.content import Content, OpenShard
 from llm_jax.data.store.example_format import digested_form, to_parts
@@ -167,10 +167,6 @@ class Texts:
 def train_on_texts(name: str, tasks: Sequence[Texts]) -> Tokenizer:
     with layout_warnings.kept():  # They come with the examples.
         return train_tokenizer(name, tasks)
-
-
-def no_rows(files: Sequence[AnyPath]) -> UserError:
-    return UserError(f"There are no rows in {', '.join(map(str, files))}.")
 
 
 class _Chunk(NamedTuple):

@@ -11,6 +11,7 @@ import numpy as np
 from llm_jax.data.readers.chat.kind import Chat
 from llm_jax.data.readers.chat.messages import Message
 from llm_jax.data.readers.row import Row
+from llm_jax.data.readers.tables import no_rows
 from llm_jax.data.readers.task_kind import EncodedExample, Room
 from llm_jax.errors import UserError
 from llm_jax.evaluation.result import Evaluation, Progress
@@ -36,7 +37,7 @@ class ScoredChat:
     ) -> "ChatRows":
         rows = list(itertools.islice(self._chat.read_rows(files), selection.limit))
         if not rows:
-            raise UserError(f"There are no rows in {', '.join(map(str, files))}.")
+            raise no_rows(files)
         return ChatRows(self._chat, rows, [self._chat.task.conversation(row) for row in rows])
 
 

@@ -15,7 +15,8 @@ from llm_jax.interchange.hf_classes import counterpart_of
 from llm_jax.interchange.hf_config import as_in_transformers
 from llm_jax.interchange.hf_import import list_faults
 from llm_jax.interchange.hf_tensors import HEAD, Tensor, convert, is_vocabulary, parameter_shapes, tensors
-from llm_jax.interchange.peft.settings import CONFIG, MERGE_IN_PEFT, PREFIX, AdapterSettings
+from llm_jax.interchange.peft import CONFIG
+from llm_jax.interchange.peft.settings import MERGE_IN_PEFT, PREFIX, AdapterSettings
 from llm_jax.interchange.placement import Place, put
 from llm_jax.models.architecture import architecture_of
 from llm_jax.models.config import ModelConfig

@@ -9,8 +9,6 @@ import pydantic
 from llm_jax.errors import UserError
 from llm_jax.settings.schema import NonNegative, Settings, Size
 
-CONFIG = "adapter_config.json"
-WEIGHTS = "adapter_model.safetensors"
 PREFIX = "base_model.model."  # of each tensor's name
 
 # These say how it was trained, or which tensors there are, and the tensors say that themselves.

@@ -11,6 +11,7 @@ from jax.nn.initializers import Initializer
 from llm_jax.layers.activations import activate
 from llm_jax.layers.config import LayerConfig
 from llm_jax.layers.context import Context
+from llm_jax.layers.experts.names import EXPERT_AXES
 from llm_jax.layers.experts.router import Routing
 from llm_jax.layers.parameter import parameter
 from llm_jax.layers.sublayer import Cost, RowShape
@@ -20,21 +21,6 @@ from llm_jax.ops.experts.loops import Tokens
 from llm_jax.ops.experts.projection import project
 from llm_jax.ops.matmul import add_bias
 from llm_jax.ops.recompute import Remat, recomputed
-
-EXPERTS = "experts"  # their module's name in the tree
-_AXES: dict[str, tuple[str, ...]] = {
-    "gate/kernel": ("experts", "embed", "mlp"),
-    "gate/bias": ("experts", "mlp"),
-    "up/kernel": ("experts", "embed", "mlp"),
-    "up/bias": ("experts", "mlp"),
-    "down/kernel": ("experts", "mlp", "embed"),
-    "down/bias": ("experts", "features"),
-}
-
-
-def has_experts(path: tuple[str, ...]) -> bool:
-    """Whether the parameter at `path` has an axis of experts, which follows that of the layers."""
-    return len(path) > 2 and path[-3] == EXPERTS and "/".join(path[-2:]) in _AXES
 
 
 class Experts(nn.Module):
@@ -50,7 +36,7 @@ class Experts(nn.Module):
         if self.is_initializing():  # Only the shape is needed, and the loops are slow to trace.
             return jnp.zeros((*x.shape[:2], config.d_model), x.dtype)
         expert = functools.partial(_expert, config, context.execution.float8)
-        return dispatch(expert, weights, _AXES, x, routing.choices, routing.gates, seeds)
+        return dispatch(expert, weights, EXPERT_AXES, x, routing.choices, routing.gates, seeds)
 
 
 class _Projections(nn.Module):
@@ -68,9 +54,10 @@ class _Projections(nn.Module):
         def draw_each(key: jax.Array, shape: Any, dtype: Any = None, out_sharding: Any = None) -> jax.Array:
             return jax.vmap(lambda key: self.kernel_init(key, shape[1:]))(jax.random.split(key, count))
 
-        weights = {kernel: parameter(self, "kernel", draw_each, (count, *self.shape), _AXES[kernel]).astype(dtype)}
+        matrices = parameter(self, "kernel", draw_each, (count, *self.shape), EXPERT_AXES[kernel])
+        weights = {kernel: matrices.astype(dtype)}
         if self.config.bias:
-            weights[bias] = parameter(self, "bias", nn.initializers.zeros, (count, self.shape[1]), _AXES[bias])
+            weights[bias] = parameter(self, "bias", nn.initializers.zeros, (count, self.shape[1]), EXPERT_AXES[bias])
         return weights
 
 

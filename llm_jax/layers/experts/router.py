@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from llm_jax.layers.attention import KV_CACHE
 from llm_jax.layers.config import LayerConfig
 from llm_jax.layers.context import Context
+from llm_jax.layers.experts.names import CACHED_CHOICES
 from llm_jax.layers.parameter import parameter
 from llm_jax.layers.sown import ByRow, Ratio
 from llm_jax.ops.cache import write_at
@@ -17,9 +18,6 @@ from llm_jax.ops.dropout import fold_in
 from llm_jax.ops.matmul import product
 from llm_jax.ops.recompute import recomputed
 from llm_jax.sharding.axes import constrain
-
-ROUTER = "router"  # its name in the tree
-CACHED_CHOICES = "choices"  # [B, 1, S, C], like one head of keys, so that whatever moves those moves these
 
 
 class Routing(NamedTuple):

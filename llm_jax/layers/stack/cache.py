@@ -12,7 +12,7 @@ from flax import struct, traverse_util
 from llm_jax.layers.attention import ENTRY, Attention, CrossAttention, KeysValues
 from llm_jax.layers.config import LayerConfig
 from llm_jax.layers.context import Context
-from llm_jax.layers.experts.router import CACHED_CHOICES, ROUTER
+from llm_jax.layers.experts.names import CACHED_CHOICES, ROUTER
 from llm_jax.layers.feed_forward import FeedForward
 from llm_jax.layers.stack.pattern import Pattern
 from llm_jax.layers.sublayer import Sublayer, Sublayers

@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-from llm_jax.ops.experts.tiles import tile_rows
 from llm_jax.training.estimates.stacks import StackCost
 from llm_jax.training.estimates.workload import Share
 
@@ -25,6 +24,8 @@ class Tiling(NamedTuple):
 
 def tiling(share: Share, stack: StackCost) -> Tiling:
     """No load is quite even, so each expert starts one more tile than it can fill."""
+    from llm_jax.ops.experts.tiles import tile_rows
+
     config, devices, tokens = share.config, share.choice.expert, max(share.tokens(stack), 1)
     assert config.num_experts
     rows = tile_rows(tokens, config.experts_per_token, config.num_experts, devices, share.work.platform)

@@ -27,10 +27,7 @@ def stored_recipe(stored: dict[str, Any], source: str) -> Recipe:
 def differences(stored: dict[str, Any], recipe: Recipe, fingerprints: dict[str, str]) -> dict[str, str]:
     """A line for each key that differs."""
     earlier = stored_recipe(stored, recipe.run_dir)
-    before = flatten(earlier.model_dump(mode="json") | {"fingerprints": stored.get("fingerprints", {})})
-    now = flatten(recipe.model_dump(mode="json") | {"fingerprints": fingerprints})
-    before["mesh.expert"], now["mesh.expert"] = earlier.mesh.expert, recipe.mesh.expert  # A dump leaves out a 1.
-    before["mesh.sequence"], now["mesh.sequence"] = earlier.mesh.sequence, recipe.mesh.sequence
+    before, now = _keys(earlier, stored.get("fingerprints", {})), _keys(recipe, fingerprints)
     if any(source.objective for source in earlier.data.train + recipe.data.train):
         before, now = before | _objectives_by_source(earlier), now | _objectives_by_source(recipe)
     return {
@@ -38,6 +35,11 @@ def differences(stored: dict[str, Any], recipe: Recipe, fingerprints: dict[str, 
         for key in before | now
         if before.get(key) != now.get(key) and key not in _UNREMARKABLE
     }
+
+
+def _keys(recipe: Recipe, fingerprints: dict[str, str]) -> dict[str, Any]:
+    """With every axis of the mesh, which a dump leaves out where it is unused."""
+    return flatten(recipe.model_dump(mode="json") | {"mesh": dict(recipe.mesh), "fingerprints": fingerprints})
 
 
 def _objectives_by_source(recipe: Recipe) -> dict[str, Any]:
