@@ -68,3 +68,17 @@ def parameter_count(config: ModelConfig) -> int:
     tables = 1 if config.tie_embeddings else 2
     padding = tables * (config.padded_vocab_size - config.vocab_size) * config.d_model
     return sum(leaf.size for leaf in jax.tree.leaves(annotated_params(config))) - padding
+
+
+def active_parameter_count(config: ModelConfig) -> int | None:
+    """Without the experts that a token does not go to. None for a dense model."""
+    if not config.num_experts:
+        return None
+    leaves = traverse_util.flatten_dict(annotated_params(config)).values()
+    in_an_expert = sum(leaf.value.size for leaf in leaves if "experts" in leaf.names) // config.num_experts
+    return parameter_count(config) - (config.num_experts - config.experts_per_token) * in_an_expert
+
+
+def describe_parameters(config: ModelConfig) -> str:
+    total, active = parameter_count(config), active_parameter_count(config)
+    return f"{total:,}" if active is None else f"{total:,} ({active:,} active)"

@@ -4,7 +4,7 @@ from jax.sharding import Mesh
 
 from llm_jax import terminal
 from llm_jax.data.batches.pipeline import TrainingData
-from llm_jax.models.build import parameter_count
+from llm_jax.models.build import describe_parameters
 from llm_jax.sharding.target import device_kind, has_fast_float8
 from llm_jax.training.auto.kernels import KernelChoice, describe_kernels
 from llm_jax.training.execution import compute_type
@@ -16,7 +16,7 @@ def introduce(recipe: Recipe, mesh: Mesh, data: TrainingData, kernels: dict[str,
     layout = " ".join(f"{name}={size}" for name, size in mesh.shape.items())
     lines = [
         ("run", recipe.run_dir),
-        ("parameters", f"{parameter_count(recipe.model):,}"),
+        ("parameters", describe_parameters(recipe.model)),
         ("mesh", f"{layout} on {mesh.size} x {mesh.devices.flat[0].device_kind}"),
         ("precision", f"{float8}{compute_type(recipe)} over float32 weights"),
         *(("attention", line) for line in describe_kernels(kernels)),

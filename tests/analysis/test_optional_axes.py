@@ -40,6 +40,15 @@ def test_active_parameters_are_those_of_a_dense_model_as_wide_as_a_tokens_expert
     assert report["costs"]["flops_6nd"] == 6 * report["active_parameters"] * report["costs"]["tokens"]
 
 
+def test_a_plan_has_the_active_parameters_beside_the_total():
+    plan = llm_jax.plan("switch/base-8", hardware="h100-1")
+    sparse, dense = plan.to_dict(), llm_jax.plan("t5-base", hardware="h100-1").to_dict()
+    routers = 12 * 8 * 768
+    assert sparse["active_parameters"] == dense["parameters"] + routers and "active_parameters" not in dense
+    assert round(sparse["parameters"] / 1e6) == 619
+    assert f"{sparse['parameters']:,} ({sparse['active_parameters']:,} active)" in str(plan)
+
+
 @pytest.mark.parametrize(
     ("words", "gpus", "axis"),
     [(MIXTRAL, 32, "expert"), (("llama3.1/8b", "batch_size=2", "length=131072"), 16, "sequence")],

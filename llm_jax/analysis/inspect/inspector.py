@@ -8,15 +8,14 @@ import jax
 
 from llm_jax import units
 from llm_jax.analysis.inspect.frozen import in_one_tree, trained_parameters
-from llm_jax.analysis.inspect.leaves import Leaf, live_leaves, named_leaves, numbered, planned_leaves
+from llm_jax.analysis.inspect.leaves import Leaf, live_leaves, numbered, planned_leaves
 from llm_jax.analysis.inspect.report import Inspection
 from llm_jax.analysis.plan.verdict import verdict
 from llm_jax.analysis.subject import Subject, find_subject
 from llm_jax.errors import UserError
 from llm_jax.inference.language_model import LanguageModel
 from llm_jax.models import costs
-from llm_jax.models.build import annotated_params, parameter_count, sharded_dimensions
-from llm_jax.models.config import ModelConfig
+from llm_jax.models.build import active_parameter_count, annotated_params, parameter_count, sharded_dimensions
 from llm_jax.ops.attention.mask import attention_pairs
 from llm_jax.runs.run import Run
 from llm_jax.settings.overrides import parse_overrides
@@ -68,7 +67,7 @@ def inspect(source: Any, *overrides: str, hardware: str | Path | None = None) ->
         notes=tuple(notes),
         verdict=verdict(recipe.replace(mesh=MeshConfig(**mesh)), machine) if machine else None,
         trained_parameters=trained_parameters(recipe) if recipe.freezes else None,
-        active_parameters=_active_parameters(recipe.model),
+        active_parameters=active_parameter_count(recipe.model),
     )
 
 
@@ -90,17 +89,8 @@ def _inspect_live(source: Any) -> Inspection:
     leaves, ids = live_leaves(source.current_params() if config else source, config and annotated_params(config))
     parameters = parameter_count(config) if config else sum(math.prod(leaf.shape) for leaf in leaves)
     mesh = max((leaf.mesh for leaf in leaves), key=len)
-    active = _active_parameters(config) if config else None
+    active = active_parameter_count(config) if config else None
     return Inspection("live arrays", mesh, ids, parameters, leaves, active_parameters=active)
-
-
-def _active_parameters(config: ModelConfig) -> int | None:
-    """Without the experts that a token does not go to. None for a dense model."""
-    if not config.num_experts:
-        return None
-    leaves = named_leaves(annotated_params(config)).values()
-    in_an_expert = sum(leaf.value.size for leaf in leaves if "experts" in leaf.names) // config.num_experts
-    return parameter_count(config) - (config.num_experts - config.experts_per_token) * in_an_expert
 
 
 def _saved_layout(subject: Subject, notes: list[str]) -> dict[str, Any]:
@@ -148,7 +138,7 @@ def _resolve(wanted: MeshConfig, recipe: Recipe, machine: Machine | None, notes:
 def _costs(recipe: Recipe, knows_steps: bool) -> dict[str, float]:
     """A token is one of a row's `length`: for an encoder-decoder, one of its inputs, as T5 counts them."""
     config = recipe.model
-    parameters = _active_parameters(config) or parameter_count(config)
+    parameters = active_parameter_count(config) or parameter_count(config)
     tokens = recipe.steps * recipe.batch_size * recipe.length if knows_steps else costs.CHINCHILLA_TOKENS * parameters
     flops = 6 * parameters * tokens
     optimal_parameters, optimal_tokens = costs.compute_optimal(flops)

@@ -10,6 +10,7 @@ from llm_jax.analysis.plan.collectives import summarise
 from llm_jax.analysis.plan.compiled import Compiled
 from llm_jax.analysis.plan.layout import Layout
 from llm_jax.analysis.plan.verdict import Verdict
+from llm_jax.models.build import active_parameter_count, describe_parameters, parameter_count
 from llm_jax.sharding.chips import Machine
 from llm_jax.sharding.mesh import ALL_NAMES, MeshConfig
 from llm_jax.terminal import printable
@@ -47,8 +48,11 @@ class Plan:
     verdict: Verdict | None = None
 
     def to_dict(self) -> dict[str, Any]:
+        active = active_parameter_count(self.recipe.model)
         return {
             "name": self.name,
+            "parameters": parameter_count(self.recipe.model),
+            **({"active_parameters": active} if active else {}),
             "hardware": self.machine.name,
             "devices": self.machine.devices,
             "device_bytes": int(self.machine.chip.memory),
@@ -142,6 +146,8 @@ class Plan:
             ("to finish", f"{duration}, or {units.figure(self._chip_hours(best))} chip-hours, at the chips' {rates}"),
             ("overrides", shlex.join(best.overrides)),
         ]
+        if self.recipe.model.num_experts:
+            rows.insert(0, ("parameters", describe_parameters(self.recipe.model)))
         return units.columns(rows)
 
     def _shown(self) -> list[Layout]:
