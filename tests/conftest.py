@@ -3,6 +3,8 @@ import os
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 
+import gc
+import importlib.metadata
 import signal
 import sys
 
@@ -16,7 +18,11 @@ loopback.guard()
 def pytest_configure(config):
     """Tiny models take longer to compile than to run. Real ones, in the other suites, keep the optimiser."""
     if os.environ["JAX_PLATFORMS"] == "cpu" and config.option.markexpr.startswith(("not reference", "bucket")):
-        os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+        flags = ["--xla_backend_optimization_level=0"]
+        if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones lack these quicker emitters.
+            flags.append("--xla_cpu_use_fusion_emitters=false")
+        os.environ.setdefault("XLA_FLAGS", " ".join(flags))
+    gc.set_threshold(200_000)  # Tracing makes millions of objects, and JAX's caches keep them.
 
 
 @pytest.fixture(scope="session", autouse=True)
