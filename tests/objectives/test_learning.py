@@ -18,7 +18,7 @@ NAMES = ["iid_denoising", "bert_style", "mass_style", "deshuffling", "ul2"]
     ("recipe", "name", "overrides"),
     [
         *(("t5/tiny", name, []) for name in NAMES),
-        ("t5/tiny", "iid_drop", ["steps=250"]),  # Nothing marks the gaps, so it is the slowest to learn.
+        ("t5/tiny", "iid_drop", ["steps=600"]),  # Nothing marks the gaps, so it is the slowest to learn.
         ("llama/tiny", "span_corruption", ["model.prefix_lm=true"]),
     ],
 )
