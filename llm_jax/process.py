@@ -16,7 +16,8 @@ XLA_FLAGS = {
 }
 GPU_MEMORY_SHARE = "0.9"
 _OPEN_FILES = 10_240  # the most that macOS allows
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
+_LARGEST_C_INT = 2**31 - 1
 
 
 def configure_process() -> None:
@@ -47,6 +48,13 @@ def keep_freed_memory() -> None:
     chosen = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not chosen:
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
+        if not mallopt(_M_MMAP_THRESHOLD, _largest_kept_block()):  # Before 2.35, glibc takes none over 32 MiB.
+            mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)  # never
         mallopt(_M_ARENA_MAX, 1)
+
+
+def _largest_kept_block() -> int:
+    """Small allocations break into a kept block, and the next step takes another. So several of them have to fit."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(memory // 8, _LARGEST_C_INT)

@@ -1,6 +1,7 @@
 """The settings that the commands give their process."""
 
 import os
+import platform
 import subprocess
 import sys
 
@@ -9,6 +10,19 @@ import pytest
 from llm_jax import process
 
 FRACTIONS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+LIBC, LIBC_VERSION = platform.libc_ver()
+HAS_RECENT_GLIBC = LIBC == "glibc" and [int(part) for part in LIBC_VERSION.split(".")] >= [2, 35]
+# The block is never written to, so it takes addresses and no memory.
+ADDRESSES_KEPT = """
+import sys, numpy, psutil
+from llm_jax import process
+
+process.keep_freed_memory()
+before = psutil.Process().memory_info().vms
+block = numpy.empty(int(sys.argv[1]), numpy.uint8)
+del block
+print(psutil.Process().memory_info().vms - before)
+"""
 
 
 @pytest.fixture
@@ -41,3 +55,11 @@ def test_what_the_user_has_set_wins(configured):
     assert configured()[FRACTIONS[0]] == "0.9"
     for name in FRACTIONS:
         assert [value for key, value in configured(**{name: "0.5"}).items() if key in FRACTIONS] == ["0.5"]
+
+
+@pytest.mark.skipif(not HAS_RECENT_GLIBC, reason="The limit on kept blocks needs glibc 2.35.")
+@pytest.mark.parametrize(("size", "blocks_kept"), [(2**27, 1), (2**31, 0)])
+def test_a_freed_block_is_kept_unless_it_is_huge(size, blocks_kept):
+    unset = {name: value for name, value in os.environ.items() if not name.startswith(("MALLOC_", "GLIBC_"))}
+    kept = subprocess.check_output([sys.executable, "-c", ADDRESSES_KEPT, str(size)], env=unset)
+    assert round(int(kept) / size) == blocks_kept
