@@ -55,6 +55,6 @@ def keep_freed_memory() -> None:
 
 
 def _largest_kept_block() -> int:
-    """Small allocations break into a kept block, and the next step takes another. So several of them have to fit."""
+    """glibc often fails to reuse a kept block, and the next step takes another. So several of them have to fit."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min(memory // 8, _LARGEST_C_INT)
